@@ -1,0 +1,25 @@
+"""A lab for what travels around the loop of a looped model. Each name is imported when first used."""
+
+import pkgutil
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "RLT": "rlt.models.rlt",
+    "Transformer": "rlt.models.controls",
+    "GRU": "rlt.models.controls",
+    "Architecture": "rlt.options",
+    "plain": "rlt.models.scan",
+    "Task": "rlt.tasks",
+    "Checkpoint": "rlt.checkpoint",
+    "load": "rlt.checkpoint",
+    "run": "rlt.commands",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rlt' has no attribute {name!r}")
+    return pkgutil.resolve_name(f"{_HOMES[name]}:{name}")

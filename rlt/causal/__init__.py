@@ -1,0 +1,1 @@
+"""For every model: outcomes, intervals, checks, controls, probes, lenses and subspaces."""

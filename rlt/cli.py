@@ -1,0 +1,81 @@
+"""The one place that knows Hydra: overrides in, validated settings out, and plain error messages."""
+
+import pkgutil
+import re
+import sys
+from pathlib import Path
+from typing import Any, TypeVar
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from pydantic import ValidationError
+
+from rlt.paths import shipped
+from rlt.settings import RunSettings
+
+S = TypeVar("S", bound=RunSettings)
+
+
+def main(name: str, schema: type[RunSettings], function: str) -> None:
+    """Run `function` ("module:name", imported only when needed) on the settings of `configs/<name>.yaml`."""
+    _register(name, schema)
+
+    def job(config: DictConfig) -> None:
+        try:
+            settings = _own_folder(_validate(schema, config))
+            pkgutil.resolve_name(function)(settings).show()
+        except (ValueError, OSError) as error:
+            sys.exit(f"error: {_describe(error)}")
+        except KeyboardInterrupt:
+            print("\nInterrupted. Run the same command again to resume.", file=sys.stderr)
+            sys.exit(130)
+
+    hydra.main(str(shipped("configs")), name, version_base="1.3")(job)()
+
+
+def compose(name: str, schema: type[S], *overrides: str) -> S:
+    """The settings that a command would get from these overrides."""
+    _register(name, schema)
+    try:
+        with hydra.initialize_config_dir(str(shipped("configs")), version_base="1.3"):
+            return _validate(schema, hydra.compose(name, list(overrides)))
+    except HydraException as error:
+        raise ValueError(str(error)) from error
+
+
+def _register(name: str, schema: type[RunSettings]) -> None:
+    """Defaults are written once, in the schema; a config file names them as `<name>_defaults`."""
+    defaults = schema.model_construct().model_dump(mode="json")
+    ConfigStore.instance().store(f"{name}_defaults", defaults)
+
+
+def _validate(schema: type[S], config: DictConfig) -> S:
+    return schema.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+
+
+def _own_folder(settings: S) -> S:
+    """In a sweep, `out=` is the parent of one folder for each job."""
+    job = HydraConfig.get()
+    if job.mode != RunMode.MULTIRUN or settings.out is None:
+        return settings
+    folder = re.sub(r"[^\w=,.+-]+", "_", job.job.override_dirname) or "run"
+    return settings.model_copy(update={"out": str(Path(settings.out) / folder)})
+
+
+def _describe(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+
+    def problem(detail: Any) -> str:
+        key, message = ".".join(map(str, detail["loc"])), detail["msg"].removeprefix("Value error, ")
+        if detail["type"] == "extra_forbidden":
+            return f"there is no option {key}; --help lists the options"
+        if not key or isinstance(detail["input"], dict):
+            return f"{key}: {message}" if key else message
+        return f"{key}={detail['input']!r:.80}: {message}"
+
+    return "; ".join(map(problem, error.errors()))

@@ -1,0 +1,103 @@
+"""The few operations that the networks are made of, in plain torch.
+
+These definitions are the reference. Inside a fused `scan`, a primitive is recorded instead of being run,
+and a kernel of the same name stands behind it.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+Sequences = Float[Tensor, "batch time width"]
+History = Float[Tensor, "batch past width"]  # what a layer keeps of earlier positions, oldest first
+Rotation = tuple[Tensor, Tensor]
+
+EPSILON = 1e-6
+ROPE_BASE = 10_000.0
+
+_F = TypeVar("_F", bound=Callable)
+
+
+def primitive(plain: _F) -> _F:
+    @wraps(plain)
+    def call(first: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(first, Tensor):
+            return plain(first, *args, **kwargs)
+        return getattr(first.tape, plain.__name__)(first, *args, **kwargs)
+
+    return cast(_F, call)
+
+
+@primitive
+def rms_norm(x: Tensor, gain: Tensor, eps: float = EPSILON) -> Tensor:
+    return F.rms_norm(x, gain.shape, gain, eps)
+
+
+@primitive
+def linear(x: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`x @ weight.T`, added onto a residual if there is one."""
+    return F.linear(x, weight) if onto is None else onto + F.linear(x, weight)
+
+
+@primitive
+def swiglu(x: Tensor) -> Tensor:
+    """SiLU of the first half, times the second half."""
+    gate, value = x.chunk(2, dim=-1)
+    return F.silu(gate) * value
+
+
+@primitive
+def gated_add(x: Tensor, value: Tensor, gate: Tensor, bias: Tensor, scale: float) -> Tensor:
+    return x + scale * torch.sigmoid(gate + bias) * value
+
+
+def rotation(positions: Int[Tensor, "*time"], head_width: int, base: float = ROPE_BASE) -> Rotation:
+    """RoPE's cosines and signed sines, [*time, head_width] in float64, for adjacent pairs of features."""
+    exponents = torch.arange(0, head_width, 2, dtype=torch.float64, device=positions.device) / head_width
+    angles = positions[..., None] * base**-exponents
+    sines = angles.sin()
+    return angles.cos().repeat_interleave(2, dim=-1), torch.stack((-sines, sines), dim=-1).flatten(-2)
+
+
+def rotate_pairs(x: Float[Tensor, "*time head_width"], rotation: Rotation) -> Tensor:
+    """Turn each adjacent pair of features. The tables broadcast against `x`."""
+    cosines, sines = rotation
+    return x * cosines.to(x.dtype) + x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * sines.to(x.dtype)
+
+
+@primitive
+def rope(x: Sequences, position: int, width: int, heads: int) -> Sequences:
+    """RoPE on the first `width` features, for tokens from `position` on. The rest pass unchanged."""
+    positions = torch.arange(position, position + x.shape[1], device=x.device)
+    turned = rotate_pairs(
+        x[..., :width].unflatten(-1, (heads, -1)), rotation(positions[:, None], width // heads)
+    )
+    return torch.cat((turned.flatten(-2), x[..., width:]), dim=-1)
+
+
+@primitive
+def extend(history: History, new: Sequences) -> History:
+    return torch.cat((history, new), dim=1)
+
+
+@primitive
+def attend(queries: Sequences, history: History, heads: int, window: int | None) -> Sequences:
+    """Causal attention over keys and values, side by side in a history that ends at the last query."""
+    count = queries.shape[1]
+    if window is not None:
+        history = history[:, -(window + count - 1) :]
+    keys, values = history.unflatten(-1, (2, heads, -1)).permute(2, 0, 3, 1, 4)
+    total, mask = history.shape[1], None
+    square = total == count and (window is None or window >= count)
+    if count > 1 and not square:
+        mask = torch.ones(count, total, dtype=torch.bool, device=queries.device).tril(total - count)
+        mask = mask if window is None else mask.triu(total - count - window + 1)
+    split = queries.unflatten(-1, (heads, -1)).transpose(1, 2)
+    return (
+        F.scaled_dot_product_attention(split, keys, values, mask, is_causal=square).transpose(1, 2).flatten(2)
+    )

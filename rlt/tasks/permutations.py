@@ -1,0 +1,33 @@
+"""Word problems in S5, the smallest symmetric group that is not solvable."""
+
+from itertools import combinations, permutations
+
+import numpy as np
+
+from rlt.tasks.base import Task
+
+ORDERS = tuple(map("".join, permutations("12345")))  # the first is the identity
+_INDEX = {order: index for index, order in enumerate(ORDERS)}
+_PRODUCT = np.array([[_INDEX["".join(old[int(p) - 1] for p in move)] for move in ORDERS] for old in ORDERS])
+
+
+class S5(Task):
+    """From 12345, each token p puts the old item at position p[i] at position i: `21345 15342` gives 25341."""
+
+    name = "s5"
+    symbols = answers = ORDERS
+
+    def step(self, value: np.ndarray, symbol: np.ndarray) -> np.ndarray:
+        return _PRODUCT[value, symbol]
+
+
+class S5Swaps(Task):
+    """From 12345, each token swaps the items at two positions: `12 25` gives 25341."""
+
+    name = "s5_swaps"
+    symbols = tuple(map("".join, combinations("12345", 2)))
+    answers = ORDERS
+    _moves = np.array([_INDEX[ORDERS[0].translate(str.maketrans(pair, pair[::-1]))] for pair in symbols])
+
+    def step(self, value: np.ndarray, symbol: np.ndarray) -> np.ndarray:
+        return _PRODUCT[value, self._moves[symbol]]

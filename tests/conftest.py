@@ -1,0 +1,41 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parent.parent
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _wandb_keeps_to_its_own_folder(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("wandb"))
+    os.environ.update(WANDB_DATA_DIR=folder, WANDB_CACHE_DIR=folder, WANDB_CONFIG_DIR=folder)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Outside data, kept beside the checkout. CI must have it."""
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{folder} is absent")
+    return folder
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs `python -m MODULE ARGUMENTS` in an empty folder; with `wait=False`, only starts it."""
+
+    def run(module, *arguments, env=None, wait=True):
+        line = [sys.executable, "-m", module, *map(str, arguments)]
+        options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}), "text": True}
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return (subprocess.run if wait else subprocess.Popen)(line, **options, **streams)
+
+    return run
