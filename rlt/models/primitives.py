@@ -101,3 +101,15 @@ def attend(queries: Sequences, history: History, heads: int, window: int | None)
     return (
         F.scaled_dot_product_attention(split, keys, values, mask, is_causal=square).transpose(1, 2).flatten(2)
     )
+
+
+@primitive
+def keep(history: History, count: int | None) -> History:
+    """The last `count` entries, or all of them."""
+    return history if count is None else history[:, max(0, history.shape[1] - count) :]
+
+
+@primitive
+def newest(history: History) -> Float[Tensor, "batch 1 width"]:
+    """The last entry from before this chunk of tokens."""
+    return history[:, -1:]

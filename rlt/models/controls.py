@@ -1,0 +1,62 @@
+"""Models to compare the RLT with: recurrence without attention, and attention without recurrence."""
+
+from typing import NamedTuple
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from rlt.models.layers import Encoder, matrix
+from rlt.models.primitives import History, keep, linear
+from rlt.models.recurrent import Logits, Recurrent, Tokens
+from rlt.models.scan import scan
+from rlt.options import Architecture
+
+
+class GRUState(NamedTuple):
+    output_state: Float[Tensor, "batch width"]  # the hidden state of every layer, the last layer last
+
+
+class GRU(Recurrent):
+    def __init__(self, config: Architecture, vocabulary: int = 6, classes: int = 5) -> None:
+        super().__init__()
+        self.width, self.depth = config.width, config.encoder_depth
+        self.embedding = nn.Embedding(vocabulary, self.width)
+        self.layers = nn.GRU(self.width, self.width, self.depth, batch_first=True)
+        self.head = matrix(classes, self.width)
+
+    def initial_state(self, batch: int) -> GRUState:
+        return GRUState(self.head.new_zeros(batch, self.depth * self.width))
+
+    def step(self, state: GRUState, tokens: Tokens) -> tuple[Logits, GRUState]:
+        hidden = state.output_state.unflatten(1, (self.depth, -1)).transpose(0, 1).contiguous()
+        outputs, hidden = self.layers(self.embedding(tokens), hidden)
+        return self.readout(outputs), GRUState(hidden.transpose(0, 1).flatten(1))
+
+    def readout(self, output: Tensor) -> Tensor:
+        return linear(output[..., -self.width :], self.head)
+
+
+class TransformerState(NamedTuple):
+    encoder_kv: tuple[History, ...]
+    position: int
+
+
+class Transformer(Recurrent):
+    """The RLT's encoder alone."""
+
+    def __init__(self, config: Architecture, vocabulary: int = 6, classes: int = 5) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, config.width)
+        self.encoder = Encoder(config)
+        self.head = matrix(classes, config.width)
+
+    def initial_state(self, batch: int) -> TransformerState:
+        return TransformerState(self.encoder.empty(batch), 0)
+
+    def step(self, state: TransformerState, tokens: Tokens) -> tuple[Logits, TransformerState]:
+        encoded, caches = scan(self.encoder, self.embedding(tokens), state.encoder_kv, state.position)
+        return linear(encoded, self.head), TransformerState(tuple(caches), state.position + tokens.shape[1])
+
+    def features(self, state: TransformerState) -> dict[str, Tensor]:
+        """The newest keys and values of each layer."""
+        return super().features(state._replace(encoder_kv=tuple(keep(one, 1) for one in state.encoder_kv)))

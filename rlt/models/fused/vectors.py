@@ -1,0 +1,170 @@
+"""Short float32 vectors for Numba. LLVM maps them to the registers that this CPU has.
+
+An address here counts floats, not bytes: it is `tensor.data_ptr() // 4`. Nothing checks bounds, so the
+tape checks every shape before a kernel runs.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import njit, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+# Four rows of a matmul's panel must stay in registers: 16 of AVX-512's 32, or 8 of AVX2's 16.
+PANEL = 64 if binding.get_host_cpu_features().get("avx512f") else LANES
+
+FLOAT, INT = ir.FloatType(), ir.IntType(32)
+
+kernel: Callable[[Callable], Any] = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.llvm = ir.VectorType(FLOAT, lanes)
+        super().__init__(f"Vector{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, kind.llvm)
+
+
+NARROW, WIDE = Vector(LANES), Vector(PANEL)
+
+
+def _operation(result: Any, *parameters: Any) -> Callable[[Callable], Any]:
+    """Turn `emit(builder, *values)`, which writes LLVM instructions, into a function for kernels to call."""
+
+    def define(emit: Callable) -> Any:
+        def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            value = emit(builder, *values)
+            return context.get_dummy_value() if result is types.void else value
+
+        typed = result(*parameters), codegen
+        arities = (lambda _, a: typed, lambda _, a, b: typed)
+        return intrinsic(arities[len(parameters) - 1])
+
+    return define
+
+
+def _pointer(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.inttoptr(builder.shl(address, address.type(2)), kind.as_pointer())
+
+
+def _shuffle(builder: Any, first: Any, second: Any, order: Any) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT, len(order)), list(order)))
+
+
+def _splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, lanes), None)
+    return _shuffle(builder, builder.insert_element(empty, value, INT(0)), empty, [0] * lanes)
+
+
+def _memory(kind: Vector) -> tuple[Any, Any, Any]:
+    def write(builder: Any, address: Any, value: Any) -> None:
+        builder.store(value, _pointer(builder, address, kind.llvm), align=4)
+
+    return (
+        _operation(kind, types.intp)(lambda b, at: b.load(_pointer(b, at, kind.llvm), align=4, typ=kind.llvm)),
+        _operation(types.void, types.intp, kind)(write),
+        _operation(kind, types.float32)(lambda b, value: _splat(b, value, kind.lanes)),
+    )
+
+
+load, store, splat = _memory(NARROW)
+load_panel, store_panel, splat_panel = _memory(WIDE)
+scalar = _operation(types.float32, types.intp)(lambda b, at: b.load(_pointer(b, at, FLOAT), align=4, typ=FLOAT))
+
+
+def _arithmetic(operators: tuple[Any, ...], instruction: str) -> None:
+    """An operator between a vector and a vector or a number. A product and a sum may fuse; nothing reorders."""
+
+    def result(first: Any, second: Any) -> Any:
+        return next((kind for kind in (first, second) if isinstance(kind, Vector)), None)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = signature.return_type.lanes
+        operands = [
+            value if isinstance(kind, Vector) else _splat(builder, context.cast(builder, value, kind, types.float32), lanes)
+            for value, kind in zip(values, signature.args, strict=True)
+        ]
+        return getattr(builder, instruction)(*operands, flags=("contract",))
+
+    for one in operators:
+        type_callable(one)(lambda context: result)
+        for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+            lower_builtin(one, *kinds)(lower)
+
+
+_arithmetic((operator.add, operator.iadd), "fadd")
+_arithmetic((operator.sub, operator.isub), "fsub")
+_arithmetic((operator.mul, operator.imul), "fmul")
+_arithmetic((operator.truediv,), "fdiv")
+
+
+def _larger(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", second, first), second, first)
+
+
+def _across(combine: Callable) -> Any:
+    def emit(builder: Any, value: Any) -> Any:
+        for distance in (8, 4, 2, 1):
+            partners = [lane ^ distance for lane in range(LANES)]
+            value = combine(builder, value, _shuffle(builder, value, value, partners))
+        return builder.extract_element(value, INT(0))
+
+    return _operation(types.float32, NARROW)(emit)
+
+
+maximum = _operation(NARROW, NARROW, NARROW)(_larger)
+largest = _across(_larger)
+total = _across(ir.IRBuilder.fadd)
+
+
+@_operation(NARROW, NARROW, NARROW)
+def fold(builder: Any, first: Any, second: Any) -> Any:
+    """Sums of adjacent lanes: those of `first` in the lower half, and those of `second` in the upper."""
+    even, odd = (_shuffle(builder, first, second, range(start, 2 * LANES, 2)) for start in (0, 1))
+    return builder.fadd(even, odd)
+
+
+@_operation(NARROW, NARROW)
+def swap_pairs(builder: Any, value: Any) -> Any:
+    return _shuffle(builder, value, value, [lane ^ 1 for lane in range(LANES)])
+
+
+@_operation(NARROW, types.intp, types.intp)
+def between(builder: Any, low: Any, high: Any) -> Any:
+    """1 in the lanes from `low` up to `high`, and 0 elsewhere."""
+    lanes = ir.Constant(ir.VectorType(INT, LANES), list(range(LANES)))
+    low, high = (_splat(builder, builder.trunc(bound, INT)) for bound in (low, high))
+    inside = builder.and_(builder.icmp_signed(">=", lanes, low), builder.icmp_signed("<", lanes, high))
+    return builder.select(inside, _splat(builder, FLOAT(1)), _splat(builder, FLOAT(0)))
+
+
+@_operation(NARROW, NARROW)
+def exp(builder: Any, x: Any) -> Any:
+    """e^x to float32 rounding, as 2^n times a series. x is held within 60, so that no product is denormal."""
+
+    def constant(value: float) -> Any:
+        return _splat(builder, FLOAT(value))
+
+    def fma(first: Any, second: Any, onto: Any) -> Any:
+        return builder.fadd(builder.fmul(first, second, flags=("contract",)), onto, flags=("contract",))
+
+    for comparison, bound in ((">", 60.0), ("<", -60.0)):
+        x = builder.select(builder.fcmp_ordered(comparison, x, constant(bound)), constant(bound), x)
+    shift = constant(1.5 * 2**23 + 127)  # adding it leaves n + 127, the bits of 2^n, at the mantissa's end
+    shifted = fma(x, constant(1.4426950408889634), shift)
+    n = builder.fsub(shifted, shift)
+    rest = fma(n, constant(2.12194440e-4), fma(n, constant(-0.693359375), x))  # x - n ln 2, in two exact parts
+    series = constant(1 / 5040)
+    for factorial in (720, 120, 24, 6, 2, 1, 1):
+        series = fma(series, rest, constant(1 / factorial))
+    bits = builder.shl(builder.bitcast(shifted, ir.VectorType(INT, LANES)), _splat(builder, INT(23)))
+    return builder.fmul(series, builder.bitcast(bits, x.type))

@@ -1,0 +1,51 @@
+"""What the lab needs from a model: a first state, and a pure step."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+Tokens = Int[Tensor, "batch time"]
+Logits = Float[Tensor, "batch time classes"]
+
+TOKENS_AT_ONCE = 2**16  # without gradients, a larger batch runs in parts, which bounds its caches
+
+
+class Recurrent(nn.Module):
+    """A model whose state is a NamedTuple. Each field that holds batch-first tensors is a channel."""
+
+    def initial_state(self, batch: int) -> Any:
+        raise NotImplementedError
+
+    def step(self, state: Any, tokens: Tokens) -> tuple[Logits, Any]:
+        """Read one token or several, and give their logits and the next state. `state` is left as it was."""
+        raise NotImplementedError
+
+    def forward(self, tokens: Tokens) -> Logits:
+        if tokens.ndim != 2 or not tokens.numel():
+            raise ValueError(f"tokens must be [batch, time] and not empty, not {list(tokens.shape)}")
+        parts = [tokens] if torch.is_grad_enabled() else tokens.split(rows_at_once(tokens.shape[1]))
+        return torch.cat([self.step(self.initial_state(len(part)), part)[0] for part in parts])
+
+    def features(self, state: Any) -> dict[str, Float[Tensor, "batch width"]]:
+        """What probes read, by name. By default, all that each channel holds."""
+        return {name: torch.cat([t.flatten(1) for t in parts], dim=1) for name, parts in channels(state).items()}
+
+    def readout(self, output: Float[Tensor, "batch width"]) -> Float[Tensor, "batch classes"]:
+        """The logits that the channel `output_state` gives directly. Only lenses need it."""
+        raise NotImplementedError
+
+
+def rows_at_once(length: int) -> int:
+    return min(1024, max(16, TOKENS_AT_ONCE // length))
+
+
+def channels(state: Any) -> dict[str, tuple[Tensor, ...]]:
+    """The tensors of each field that holds any."""
+    fields = {name: value if isinstance(value, tuple | list) else (value,) for name, value in state._asdict().items()}
+    return {
+        name: tuple(parts)
+        for name, parts in fields.items()
+        if any(isinstance(part, Tensor) and part.numel() for part in parts)
+    }

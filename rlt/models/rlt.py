@@ -1,0 +1,75 @@
+"""The Recurrent Looped Transformer: a causal encoder, and a decoder that feeds its output back at each token."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from rlt.models.layers import Core, DecoderLayer, Encoder, Merge, earlier, gain, matrix
+from rlt.models.primitives import History, Sequences, extend, keep, linear, newest, rms_norm
+from rlt.models.recurrent import Logits, Recurrent, Tokens
+from rlt.models.scan import WHOLE, scan
+from rlt.options import Architecture
+
+
+class State(NamedTuple):
+    """All that the RLT carries from one token to the next."""
+
+    output_state: Float[Tensor, "batch width"] | None  # the output at the last chunk's end; RLT-0 has none
+    decoder_kv: tuple[History, ...]  # for each layer, the window's earlier positions
+    encoder_memory: History  # the keys and values that cross-attention reads
+    encoder_kv: tuple[History, ...]  # what the encodings of later tokens will see of this prefix
+    position: int
+
+
+class RLT(Recurrent):
+    """By default, the study's model for the register task."""
+
+    def __init__(self, config: Architecture | None = None, vocabulary: int = 6, classes: int = 5) -> None:
+        super().__init__()
+        self.config = config = config or Architecture()
+        depth = range(config.decoder_depth)
+        self.embedding = nn.Embedding(vocabulary, config.width)
+        self.encoder = Encoder(config)
+        self.to_memory = matrix(2 * config.width, config.width)
+        self.merge = Merge(config) if config.feedback_interval else None
+        self.layers = nn.ModuleList(DecoderLayer(config) for _ in depth)
+        self.own_cores = None if config.tied else nn.ModuleList(Core(config) for _ in depth)
+        self.final_norm = gain(config.width)
+        self.head = matrix(classes, config.width)
+
+    def initial_state(self, batch: int) -> State:
+        empty = self.encoder.empty(batch)
+        output = self.merge.first_output.expand(batch, -1) if self.merge else None
+        return State(output, empty[:1] * len(self.layers), empty[0], empty, 0)
+
+    def step(self, state: State, tokens: Tokens) -> tuple[Logits, State]:
+        start, end = state.position, state.position + tokens.shape[1]
+        interval, output = self.config.feedback_interval or WHOLE, state.output_state
+        encoded, encoder_kv = scan(self.encoder, self.embedding(tokens), state.encoder_kv, start)
+        carried = [state.encoder_memory, *state.decoder_kv] + ([] if output is None else [output[:, None]])
+        outputs, (memory, *windows) = scan(self._decode, encoded, carried, start, interval)
+        if (boundary := end - end % interval) > start:
+            output = outputs[:, boundary - start - 1]
+        return self.readout(outputs), State(output, tuple(windows[: len(self.layers)]), memory, tuple(encoder_kv), end)
+
+    def _decode(self, encoded: Sequences, carried: Sequence[History], position: int) -> tuple[Sequences, list[History]]:
+        """One chunk of tokens, which all merge the same output."""
+        memory = extend(carried[0], linear(encoded, self.to_memory))
+        x = self.merge(encoded, newest(carried[-1])) if self.merge else encoded
+        following = [earlier(memory, self.config.memory_window)]
+        for layer, core, window in zip(self.layers, self.own_cores or self.encoder.cores, carried[1:], strict=False):
+            x, window = layer(x, core, window, memory, position)
+            following.append(window)
+        if self.merge:
+            following.append(keep(extend(carried[-1], x), 1))
+        return x, following
+
+    def readout(self, output: Tensor) -> Tensor:
+        return linear(rms_norm(output, self.final_norm), self.head)
+
+    def features(self, state: State) -> dict[str, Tensor]:
+        """The encoder's state is the memory's newest entry, a linear image of this token's encoding."""
+        found = super().features(state._replace(encoder_memory=state.encoder_memory[:, -1:], encoder_kv=()))
+        return {"encoder_state" if name == "encoder_memory" else name: value for name, value in found.items()}
