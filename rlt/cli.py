@@ -15,12 +15,12 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import ValidationError
 
 from rlt.paths import shipped
-from rlt.settings import RunSettings
+from rlt.settings import RunSettings, Settings
 
-S = TypeVar("S", bound=RunSettings)
+S = TypeVar("S", bound=Settings)
 
 
-def main(name: str, schema: type[RunSettings], function: str) -> None:
+def main(name: str, schema: type[Settings], function: str) -> None:
     """Run `function` ("module:name", imported only when needed) on the settings of `configs/<name>.yaml`."""
     _register(name, schema)
 
@@ -47,7 +47,7 @@ def compose(name: str, schema: type[S], *overrides: str) -> S:
         raise ValueError(str(error)) from error
 
 
-def _register(name: str, schema: type[RunSettings]) -> None:
+def _register(name: str, schema: type[Settings]) -> None:
     """Defaults are written once, in the schema; a config file names them as `<name>_defaults`."""
     defaults = schema.model_construct().model_dump(mode="json")
     ConfigStore.instance().store(f"{name}_defaults", defaults)
@@ -60,7 +60,7 @@ def _validate(schema: type[S], config: DictConfig) -> S:
 def _own_folder(settings: S) -> S:
     """In a sweep, `out=` is the parent of one folder for each job."""
     job = HydraConfig.get()
-    if job.mode != RunMode.MULTIRUN or settings.out is None:
+    if job.mode != RunMode.MULTIRUN or not isinstance(settings, RunSettings) or settings.out is None:
         return settings
     folder = re.sub(r"[^\w=,.+-]+", "_", job.job.override_dirname) or "run"
     return settings.model_copy(update={"out": str(Path(settings.out) / folder)})

@@ -72,7 +72,7 @@ class TrainingRecipe(Recipe):
     validation_programs: Programs = 512
     gate: Share = 0.99  # the validation accuracy to reach
     gate_needs_full_length: bool = True
-    anneal: int = Field(0, ge=0)  # steps after the gate is first met, over which the rate falls to zero
+    anneal: int = Field(100, ge=0)  # steps after the gate is first met, over which the rate falls to zero
 
 
 class TrainSettings(RunSettings):
@@ -83,3 +83,62 @@ class TrainSettings(RunSettings):
     training: TrainingRecipe = TrainingRecipe()
     lengths: Lengths | None = None  # none: 1/2, 1, 2, 4 and 8 times the longest training length
     programs: Programs = 1024
+
+
+class ExperimentSettings(RunSettings):
+    plugin: str | None = None
+    checkpoint: str = "register"
+
+
+class EvaluateSettings(ExperimentSettings):
+    lengths: Lengths | None = None  # none: 8, 16, 32, 64 and 128, or the nearest that the task has
+    programs: Programs = 1024
+
+
+class Arm(Settings):
+    """The channels that an arm replaces at the site, and what it puts there."""
+
+    channels: tuple[str, ...]
+    source: Literal["donor", "same_register", "mean", "noise"] = "donor"
+
+
+class InterveneSettings(ExperimentSettings):
+    lengths: Lengths | None = None  # none: 8, 16 and 32, or the nearest that the task has
+    pairs: Annotated[int, Field(ge=1, le=100_000)] = 512
+    step: Length | None = None  # tokens read before the swap; none: half the length
+    arms: tuple[str, ...] | None = None  # none: each of the study's arms that the model has channels for
+    extra_arms: dict[str, Arm] = Field(default_factory=dict)
+    controls: bool = True  # same-register donors, the mean and noise, at the middle length
+    sweep: bool = True  # every channel at every position, at the middle length
+    sweep_pairs: Annotated[int, Field(ge=1, le=10_000)] = 128
+    gate: Share = 0.95  # below this accuracy at a length, no conclusion is drawn there
+
+
+class ProbeSettings(ExperimentSettings):
+    length: Annotated[int, Field(ge=2, le=256)] | None = None  # none: 16, or the nearest that the task has
+    channels: tuple[str, ...] | None = None  # none: all that the model has
+    fit_programs: Annotated[int, Field(ge=16, le=20_000)] = 1024
+    programs: Annotated[int, Field(ge=16, le=20_000)] = 512
+    lens_programs: Annotated[int, Field(ge=0, le=4096)] = 128  # 0: no lenses
+    ranks: tuple[Count, ...] = (1, 2, 3, 4, 8)  # of the subspaces to search; empty: no search
+    subspace_steps: Count = 100
+    gate: Share = 0.95
+
+
+class TraceSettings(ExperimentSettings):
+    program: str | None = None  # none: a test program of length 16
+    step: Length | None = None  # the value is written after this many tokens; none: half the length
+    value: str | None = None  # none: the next answer after the true one
+    channel: str = "output_state"
+    gate: Share = 0.95
+
+
+class StudySettings(RunSettings):
+    study: dict[str, Any] = Field(default_factory=dict)
+    jobs: Count | None = None  # runs side by side; none: one for each core
+
+
+class ReportSettings(Settings):
+    run: str = "???"
+    logger: Literal["wandb", "none"] = "none"
+    analyses: dict[str, str] = Field(default_factory=dict)

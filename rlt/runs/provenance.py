@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import rlt
@@ -17,7 +18,9 @@ LIBRARIES = ("torch", "lightning", "transformers", "numpy", "numba", "scikit-lea
 
 
 def digest(value: Any) -> str:
-    """SHA-256 of a JSON value."""
+    """SHA-256 of a JSON value or an array."""
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(f"{value.shape}{value.dtype}".encode() + value.tobytes()).hexdigest()
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
@@ -36,7 +39,8 @@ def overrides(config: Row, prefix: str = "") -> list[str]:
         if isinstance(value, dict):
             found += overrides(value, f"{prefix}{key}.")
         else:
-            found.append(f"{prefix}{key}={_literal(value)}")
+            force = "++" * prefix.endswith("options.")  # a task's options are in no preset
+            found.append(f"{force}{prefix}{key}={_literal(value)}")
     return found
 
 

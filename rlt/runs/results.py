@@ -74,6 +74,11 @@ def select(rows: Iterable[Row], **values: Any) -> list[Row]:
     return [row for row in rows if wanted <= row.items()]
 
 
+def without_kind(trials: Iterable[Row], kind: str) -> list[Row]:
+    """The trials of one kind, as rows for a table."""
+    return [{key: value for key, value in row.items() if key != "kind"} for row in select(trials, kind=kind)]
+
+
 def group(rows: Iterable[Row], by: Sequence[str]) -> list[tuple[Row, list[Row]]]:
     """Rows by their values under `by`, in order of first appearance."""
     groups = defaultdict(list)

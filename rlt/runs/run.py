@@ -23,7 +23,7 @@ from rlt.runs.files import (
     write_json,
     write_rows,
 )
-from rlt.runs.results import Report, Results, Section, select
+from rlt.runs.results import Report, Results, Section, without_kind
 from rlt.runs.tracking import Tracker
 from rlt.settings import RunSettings
 
@@ -40,6 +40,7 @@ class Run:
     folder: Path
     hashes: dict[str, str]  # provenance; a measurement adds those of what it trains or generates
     tracker: Tracker | None = None
+    command: str = ""  # a command line that repeats this run
 
     @property
     def work(self) -> Path:
@@ -87,13 +88,13 @@ def execute(
         write_atomically(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         wanted = settings.logger == "wandb" and not (folder / "wandb" / "complete").exists()
         with _tracked(Tracker(folder, command, sweep, config) if wanted else None) as tracker:
-            run = Run(folder, dict(hashes or {}), tracker)
+            line = ["python", "-m", command, *provenance.overrides(essence | {"device": settings.device})]
+            run = Run(folder, dict(hashes or {}), tracker, shlex.join(line))
             if (folder / "trials.jsonl").exists():
                 *trials, record = read_rows(folder / "trials.jsonl")
             else:
                 trials = measure(run)
-                line = ["python", "-m", command, *provenance.overrides(essence | {"device": settings.device})]
-                origin = {"command": shlex.join(line), "versions": provenance.versions(), "device": device}
+                origin = {"command": run.command, "versions": provenance.versions(), "device": device}
                 record = identity | {"kind": "run", "sweep": sweep, "config": config}
                 record["provenance"] = origin | {"hashes": run.hashes}
                 write_rows(folder / "trials.jsonl", [*trials, record])
@@ -120,8 +121,7 @@ def _conclude(
     folder: Path, trials: list[Row], record: Row, analyse: Analysis, tracker: Tracker | None
 ) -> Results:
     report = analyse(trials)
-    if checks := select(trials, kind="check"):
-        rows = [{key: value for key, value in row.items() if key != "kind"} for row in checks]
+    if rows := without_kind(trials, "check"):
         text = "The run made these checks on its own data. It stops if an error exceeds its tolerance."
         report = replace(
             report, sections=[*report.sections, Section("Checks", text, tables={"checks": rows})]

@@ -1,0 +1,3 @@
+name: direct
+shortest: 4
+start: null

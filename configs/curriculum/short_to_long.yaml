@@ -1,0 +1,1 @@
+name: short_to_long

@@ -1,0 +1,3 @@
+kind: gru
+width: 104
+encoder_depth: 2

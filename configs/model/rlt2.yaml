@@ -1,0 +1,2 @@
+kind: rlt
+feedback_interval: 4

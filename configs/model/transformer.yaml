@@ -1,0 +1,3 @@
+kind: transformer
+encoder_depth: 3
+mlp_width: 144

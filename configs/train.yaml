@@ -1,0 +1,15 @@
+defaults:
+  - command
+  - train_defaults
+  - model: rlt
+  - curriculum: short_to_long
+  - task: register
+  - _self_
+
+hydra:
+  help:
+    header: |-
+      Train an RLT or a control from scratch, and test it by length.
+
+      Presets: task=register|lookup|parity|s5_swaps|s5|mod5 model=rlt|rlt2|rlt0|gru|transformer
+               curriculum=short_to_long|direct

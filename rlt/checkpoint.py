@@ -1,0 +1,115 @@
+"""A model with its task: building, saving, loading and predicting."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from rlt.models.controls import GRU, Transformer
+from rlt.models.recurrent import Recurrent, rows_at_once
+from rlt.models.rlt import RLT
+from rlt.options import Architecture, TaskChoice
+from rlt.paths import shipped
+from rlt.runs.files import FORMAT, Row, read_json, require_format, write_json
+from rlt.runs.provenance import describe_device
+from rlt.runs.weights import fingerprint, read_tensors, write_tensors
+from rlt.tasks import Programs, Task, make_task
+
+KINDS = {"rlt": RLT, "gru": GRU, "transformer": Transformer}
+
+
+def build(architecture: Architecture, task: Task) -> Recurrent:
+    return KINDS[architecture.kind](architecture, task.vocabulary, len(task.answers))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What every experiment takes. To study a model of your own, make one from it and its task."""
+
+    model: Recurrent
+    task: Task
+    name: str = "model"
+    about: Row = field(default_factory=dict)  # the architecture, and how it was trained
+
+    @property
+    def device(self) -> torch.device:
+        return next((one.device for one in self.model.state_dict().values()), torch.device("cpu"))
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        return {"weights": fingerprint(self.model.state_dict())}
+
+    def tokens(self, programs: Programs) -> Tensor:
+        return torch.from_numpy(self.task.tokens(programs)).to(self.device)
+
+    @torch.no_grad()
+    def answer(self, programs: Programs) -> np.ndarray:
+        """The index of the model's answer to each program."""
+        rows = rows_at_once(programs.shape[1] + 1)
+        parts = (self.tokens(programs[start : start + rows]) for start in range(0, len(programs), rows))
+        return np.concatenate([choose(self.model(tokens)[:, -1]) for tokens in parts])
+
+    def predict(self, programs: Sequence[str]) -> list[str]:
+        """The model's answer to each program's text. Programs may differ in length."""
+        if isinstance(programs, str):
+            raise ValueError(f"predict takes a list of programs, such as [{programs!r:.40}]")
+        parsed = [self.task.parse(text) for text in programs]
+        lengths, answers = np.array([len(program) for program in parsed]), np.empty(len(parsed), dtype=int)
+        for length in np.unique(lengths):
+            rows = np.flatnonzero(lengths == length)
+            answers[rows] = self.answer(np.array([parsed[row] for row in rows]))
+        return [self.task.answers[answer] for answer in answers]
+
+
+def choose(logits: Tensor) -> np.ndarray:
+    """The best class of each row. `argmax` alone would turn NaN into an answer."""
+    if logits.isnan().any():
+        raise ValueError("the model's logits hold NaN, so it has no answer")
+    return logits.argmax(-1).cpu().numpy()
+
+
+def save(folder: Path, model: Recurrent, architecture: Architecture, task: Task, training: Row) -> None:
+    write_tensors(folder / "model.safetensors", model.state_dict())
+    about = {
+        "format": FORMAT,
+        "architecture": architecture.model_dump(mode="json"),
+        "task": {"name": task.name, "options": task.options},
+        "weights": fingerprint(model.state_dict()),
+        "training": training,
+    }
+    write_json(folder / "model.json", about)
+
+
+def load(source: str | Path, device: str = "cpu") -> Checkpoint:
+    """A shipped checkpoint by name, or a training run's folder. `./NAME` is a folder with a shipped name."""
+    describe_device(device)
+    names = sorted(path.parent.name for path in shipped("checkpoints").glob("*/model.json"))
+    folder = shipped("checkpoints") / source if source in names else Path(source).expanduser()
+    if folder.name in ("model.json", "model.safetensors"):
+        folder = folder.parent
+    path = folder / "model.json"
+    if not path.is_file():
+        if (folder / "work" / "checkpoint.pt").exists():
+            raise ValueError(f"the training in {folder} has not finished; run its command again to resume it")
+        raise ValueError(f"{source} is neither a folder with a model.json nor a shipped name: {', '.join(names)}")
+    about = read_json(path)
+    require_format(about, path)
+    try:
+        architecture, choice = Architecture(**about["architecture"]), TaskChoice(**about["task"])
+    except (KeyError, TypeError, ValidationError) as error:
+        raise ValueError(f"{path} does not describe an RLT, GRU or Transformer and its task") from error
+    task = make_task(choice.name, choice.options)
+    weights, _ = read_tensors(folder / "model.safetensors")
+    if fingerprint(weights) != about.get("weights"):
+        raise ValueError(f"{folder / 'model.safetensors'} does not hold the weights that model.json names")
+    with torch.random.fork_rng(devices=[]):  # loading must not move the user's generator
+        model = build(architecture, task)
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ValueError(f"the weights in {folder} do not fit the architecture and task in model.json") from error
+    return Checkpoint(model.to(device), task, folder.resolve().name, about)

@@ -1,0 +1,1 @@
+"""Experiments on the channels of a recurrent model: accuracy, interchanges, probes, lenses and traces."""

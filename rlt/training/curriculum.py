@@ -1,0 +1,52 @@
+"""The curriculum datamodule: it picks a length for each step, and the task samples the programs."""
+
+from typing import Any
+
+import torch
+
+from rlt.models.recurrent import rows_at_once
+from rlt.options import Curriculum, TrainingRecipe
+from rlt.seeding import generator
+from rlt.tasks import Programs, Task
+from rlt.training.loop import Batch, StepData
+
+
+class CurriculumData(StepData):
+    """A batch is tokens, and the exact answer after each token of the program."""
+
+    def __init__(self, task: Task, curriculum: Curriculum, recipe: TrainingRecipe, seed: int) -> None:
+        super().__init__()
+        task.require_length(curriculum.shortest)
+        task.require_length(curriculum.longest)
+        self.task, self.curriculum, self.recipe, self.seed = task, curriculum, recipe, seed
+        self.maximum = task.fit_length(curriculum.start or curriculum.longest)
+
+    @property
+    def at_full_length(self) -> bool:
+        return self.maximum == self.curriculum.longest
+
+    def batch(self, step: int) -> Batch:
+        rng = generator(self.seed, "train", step)
+        length = int(rng.choice(range(self.curriculum.shortest, self.maximum + 1, self.task.stride)))
+        return self._with_answers(self.task.sample(rng, self.recipe.batch_size, length))
+
+    def validation(self) -> list[Batch]:
+        programs = self.task.draw(self.recipe.validation_programs, self.maximum, self.seed, "validation")
+        rows = rows_at_once(programs.shape[1])
+        return [self._with_answers(programs[start : start + rows]) for start in range(0, len(programs), rows)]
+
+    def advance(self, accuracy: float) -> None:
+        """Lengthen the programs if validation at the current maximum has passed."""
+        if accuracy >= self.curriculum.promote_at:
+            grown = max(self.maximum + self.task.stride, int(self.maximum * self.curriculum.growth))
+            self.maximum = self.task.fit_length(min(grown, self.curriculum.longest))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"maximum": self.maximum}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.maximum = state_dict["maximum"]
+
+    def _with_answers(self, programs: Programs) -> Batch:
+        answers = self.task.solve(programs)[:, self.task.preamble :]
+        return torch.from_numpy(self.task.tokens(programs)), torch.from_numpy(answers)

@@ -1,0 +1,72 @@
+"""`rlt.train`: fit a model, save it, and test it by length."""
+
+from rlt import checkpoint
+from rlt.mechanism import accuracy
+from rlt.options import LONGEST, TrainSettings
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.results import Report, Results, Section, percent, without_kind
+from rlt.runs.run import Run, execute
+from rlt.runs.weights import fingerprint
+from rlt.seeding import seeded_torch
+from rlt.tasks import import_plugin, make_task
+
+
+def train(settings: TrainSettings) -> Results:
+    import_plugin(settings.plugin)
+    task, longest = make_task(settings.task.name, settings.task.options), settings.curriculum.longest
+    multiples = (min(LONGEST, max(1, longest * half // 2)) for half in (1, 2, 4, 8, 16))
+    lengths = settings.lengths or sorted({task.fit_length(length) for length in multiples})
+    for length in (settings.curriculum.shortest, longest, *lengths):
+        task.require_length(length)
+
+    def measure(run: Run) -> list[Row]:
+        # Lightning takes seconds to import, which reopening a finished run need not pay.
+        from rlt.training.curriculum import CurriculumData
+        from rlt.training.learner import TaskLearner
+        from rlt.training.loop import fit
+
+        with seeded_torch(settings.seed, "weights"):
+            model = checkpoint.build(settings.model, task)
+        data = CurriculumData(task, settings.curriculum, settings.training, settings.seed)
+        history = fit(TaskLearner(model, data), data, run, settings.device)
+        outcome = {
+            "steps": history[-1]["step"],
+            "examples": history[-1]["step"] * settings.training.batch_size,
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "passed_gate": history[-1]["passed_gate"],
+            "gate": settings.training.gate,
+            "longest": longest,
+        }
+        checkpoint.save(run.folder, model, settings.model, task, {"command": run.command} | outcome)
+        run.hashes["weights"] = fingerprint(model.state_dict())
+        trained = checkpoint.Checkpoint(model.to(settings.device), task)
+        tests = accuracy.measure(trained, lengths, settings.programs, settings.seed, run)
+        return [*tests, *history, {"kind": "training", "model": settings.model.kind, "task": task.name} | outcome]
+
+    label = f"{task.name}-{settings.model.kind}-{settings.curriculum.name}"
+    return execute("rlt.train", settings, measure, analyse, label=label, root="checkpoints/local")
+
+
+def analyse(trials: list[Row]) -> Report:
+    (about,), history = without_kind(trials, "training"), without_kind(trials, "history")
+    tests, last = accuracy.section(trials), history[-1]
+    verdict = "passed its gate" if about["passed_gate"] else "did NOT pass its gate"
+    finding = (
+        f"The {about['model']} model ({about['parameters']:,} parameters) {verdict} of {percent(about['gate'])} "
+        f"on {about['task']} in {about['steps']:,} steps: validation accuracy was {percent(last['accuracy'])} at "
+        f"length {last['length']} of {about['longest']}. {accuracy.at_longest(tests)}"
+    )
+    curves = [
+        {"step": row["step"], "curve": name, "value": row[key]}
+        for key, name in (("loss", "training loss"), ("accuracy", "validation accuracy"), ("length", "longest length"))
+        for row in history
+    ]
+    training = Section(
+        "Training",
+        "Validation uses its own programs, at the longest length that the curriculum has reached.",
+        {"training": figures.lines(curves, "step", "value", panel="curve", ylabel=" ")},
+        {"history": history},
+    )
+    title = f"Training: {about['model']} on {about['task']}"
+    return Report(title, finding, about | accuracy.summary(tests), [tests, training], tests.tables["accuracy"])
