@@ -1,0 +1,7 @@
+"""`python -m huginn_eval`: the experiments on Huginn or a decoder."""
+
+from huginn_eval.settings import EvalSettings
+from rlt import cli
+
+if __name__ == "__main__":
+    cli.main("huginn", EvalSettings, "huginn_eval.evaluation:evaluate")

@@ -1,0 +1,70 @@
+"""`python -m huginn_eval.matched`: train at the RLT's size, then set the carried state against the input."""
+
+import torch
+
+from huginn_eval import programs
+from huginn_eval.cases import encode
+from huginn_eval.experiments import baseline, headline, interchange
+from huginn_eval.experiments.bench import CONTROLS, Bench, worst_checks
+from huginn_eval.settings import ARMS, MatchedSettings
+from huginn_eval.stack import Unrolled
+from huginn_eval.subject import Subject
+from huginn_eval.tokens import Prompter
+from huginn_eval.training import fit_and_save, history_section
+from rlt.causal.rates import in_words, rate
+from rlt.runs.files import Row
+from rlt.runs.provenance import digest
+from rlt.runs.results import Report, Results, Section, select
+from rlt.runs.run import Run, execute
+
+SUPERVISION = (
+    "The register's value is supervised after every operation, at a random depth, "
+    "with gradients through the last recurrences only."
+)
+BATCH_SIZE = 256
+
+
+def compare(settings: MatchedSettings) -> Results:
+    """The donor is an independent program with another answer."""
+    pairs = programs.register_pairs("test", settings.pairs, settings.length, settings.seed, minimal=False)
+
+    def measure(run: Run) -> list[Row]:
+        model, trials = fit_and_save(settings, run)
+        subject = Subject(
+            "huginn", Unrolled(model, settings.recurrences), Prompter(programs.tokenizer()), model
+        )
+        bench = Bench(subject, run, BATCH_SIZE)
+        with torch.no_grad():
+            clean, cases = baseline.measure(
+                bench, [encode(p, subject.prompter, settings.seed, None) for p in pairs]
+            )
+            swaps = interchange.measure(
+                bench, cases, [(name, ARMS[name]) for name in (*CONTROLS, *headline.WHOSE)]
+            )
+        return worst_checks(trials + clean + swaps)
+
+    hashes = {"pairs": digest([pair.key for pair in pairs])}
+    return execute("huginn_eval.matched", settings, measure, analyse, label="huginn-matched", hashes=hashes)
+
+
+def analyse(trials: list[Row]) -> Report:
+    (about,), pairs = select(trials, kind="model"), select(trials, kind="pair")
+    accuracy = rate(sum(row["recipient_correct"] + row["donor_correct"] for row in pairs), 2 * len(pairs))
+    verdict, numbers = headline.section(trials)
+    # The matched study has one name, `input`, for the input channel of every model.
+    table = [
+        row | {"arm": "input" if row["arm"] == "injection" else row["arm"]}
+        for row in interchange.table(select(trials, kind="intervention"))
+    ]
+    text = "`state` transplants the donor's state once; `input` gives the donor's injection from `step` on."
+    summary = {key: about[key] for key in ("parameters", "examples", "steps")} | numbers
+    summary |= {"accuracy": accuracy["rate"], "supervision": SUPERVISION, "loop_steps": about["recurrences"]}
+    sections = [
+        verdict,
+        Section("Interventions", text, tables={"interventions": table}),
+        history_section(trials),
+    ]
+    finding = f"Test accuracy is {in_words(accuracy)}. {verdict.text}"
+    return Report(
+        "Huginn in the matched comparison", finding, summary, sections, verdict.tables.get("memory", [])
+    )

@@ -1,0 +1,1 @@
+"""Each experiment is `measure`, which gives trials, and `section`, which reads nothing but trials."""

@@ -1,0 +1,104 @@
+"""Every run starts here: the clean answers to both prompts, and both controls at the model's middle site."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from huginn_eval.cases import SIDES, Case, inputs
+from huginn_eval.decoding import Runner, decode
+from huginn_eval.experiments.bench import CONTROLS, OUTCOMES, Bench, check_control
+from huginn_eval.stack import resume
+from huginn_eval.subject import Subject
+from rlt.causal.outcomes import intervention_table
+from rlt.causal.rates import in_words, rate, rate_table
+from rlt.runs.files import Row
+from rlt.runs.results import Section, group, select
+
+
+def measure(bench: Bench, cases: Sequence[Case]) -> tuple[list[Row], list[Case]]:
+    """The trials, and the aligned cases with what the clean runs showed about them."""
+    aligned = [case for case in cases if case.aligned]
+    trials = bench.staged("baseline", aligned, lambda batch: _batch(bench.subject, batch))
+    found = {row["pair"]: row for row in select(trials, kind="pair")}
+    unaligned = [
+        {"kind": "unaligned", "model": bench.subject.name, **_describe(case)}
+        | {"recipient_tokens": len(case.recipient), "donor_tokens": len(case.donor)}
+        for case in cases
+        if not case.aligned
+    ]
+    return trials + unaligned, [_informed(bench.subject, case, found[case.pair.key]) for case in aligned]
+
+
+def _batch(subject: Subject, cases: list[Case]) -> list[Row]:
+    stack, checks = subject.stack, []
+    middle = (len(stack.sites) - 1) // 2
+
+    def prepare(batch: list[Case]) -> Runner[str]:
+        flows = {side: stack.start(*inputs(batch, side, subject.device)) for side in SIDES}
+        for site in range(middle + 1):
+            flows = {side: stack.advance(flow, site) for side, flow in flows.items()}
+        clean: dict[str, Tensor] = {side: resume(stack, flow, middle) for side, flow in flows.items()}
+
+        def run(arm: str, rows: list[int]) -> Tensor:
+            if arm in clean:
+                return clean[arm][rows]
+            source = flows["recipient" if arm == "identity" else "donor"]
+            swapped = flows["recipient"]._replace(residual=source.residual, bypass=source.bypass)
+            logits = resume(stack, swapped, middle)
+            checks.append(check_control(f"{subject.name} at {stack.sites[middle]}", arm, logits, clean))
+            return logits[rows]
+
+        return run
+
+    answers = decode(subject, cases, [*SIDES, *CONTROLS], prepare)
+    trials = []
+    for i, case in enumerate(cases):
+        correct = {f"{side}_correct": answers[side][i].outcome == side for side in SIDES}
+        case = replace(case, jointly_correct=all(correct.values()))
+        outputs = {f"{side}_output": answers[side][i].text for side in SIDES}
+        trials.append(case.trial("pair") | _describe(case) | outputs | correct)
+        if case.pair.split == "test":
+            control = case.trial("control") | {"site": stack.sites[middle], "step": middle}
+            trials += [control | {"arm": arm, "outcome": answers[arm][i].outcome} for arm in CONTROLS]
+    return trials + checks
+
+
+def _describe(case: Case) -> Row:
+    texts = {name: getattr(case.pair, name) for side in SIDES for name in (side, f"{side}_answer")}
+    return {"pair": case.pair.key, "topic": case.pair.kind, "split": case.pair.split} | texts
+
+
+def _informed(subject: Subject, case: Case, trial: Row) -> Case:
+    """A correct answer shows whether the model writes a leading space; otherwise we assume plain prose."""
+    correct = [trial[f"{side}_output"] for side in SIDES if trial[f"{side}_correct"]]
+    prose = not (subject.prompter.chat or case.pair.recipient[-1].isspace())
+    spaced = correct[0].startswith(" ") if correct else prose
+    return replace(case, jointly_correct=trial["jointly_correct"], spaced=spaced)
+
+
+def control_table(trials: list[Row]) -> list[Row]:
+    return intervention_table(select(trials, kind="control"), ["model", "site", "step", "arm"], OUTCOMES)
+
+
+def section(trials: list[Row]) -> tuple[Section, Row]:
+    pairs, unaligned = select(trials, kind="pair", split="test"), select(trials, kind="unaligned")
+    sentences, counts = [], {}
+    for key, rows in group(pairs, ["model"]):
+        joint = rate(sum(row["jointly_correct"] for row in rows), len(rows))
+        dropped = len(select(unaligned, split="test", **key))
+        counts[key["model"]] = {
+            "pairs": len(rows),
+            "jointly_correct": joint["count"],
+            "unequal_length": dropped,
+        }
+        sentences.append(f"{key['model']} answers both prompts of {in_words(joint)} test pairs.")
+        if dropped:
+            sentences.append(f"{dropped} more were left out, because their tokens do not align one to one.")
+    tables = {
+        "jointly_correct": rate_table(pairs, ["model", "topic"], "jointly_correct"),
+        "controls": control_table(trials),
+        "pairs": [{key: value for key, value in row.items() if key != "kind"} for row in pairs],
+        "unequal_length": [{key: value for key, value in row.items() if key != "kind"} for row in unaligned],
+    }
+    return Section("Pairs", " ".join(sentences), tables={k: v for k, v in tables.items() if v}), counts

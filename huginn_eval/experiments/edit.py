@@ -1,0 +1,128 @@
+"""Is a lens direction used, or only readable? Add or remove one at the last position, beside a random one.
+
+A token's direction at a site is v = J^T w, with w its row of the unembedding. `add` moves the residual h by
+strength * |h| along the donor's answer; `remove` projects the recipient's answer out of it. Each random arm
+moves h just as far. The site and the strength are chosen on validation pairs. An outcome is that of the
+first token that tells the two answers apart.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn import functional as F
+
+from huginn_eval.cases import Case, answer_tokens, inputs
+from huginn_eval.experiments.bench import OUTCOMES, Bench, shown_subset
+from huginn_eval.experiments.lens import Jacobians
+from huginn_eval.settings import LensSettings
+from huginn_eval.stack import resume, trace
+from huginn_eval.subject import Subject
+from rlt.causal.controls import matched_noise
+from rlt.causal.outcomes import difference_table, intervention_table, outcome
+from rlt.causal.rates import in_words
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.results import Section, group, select
+
+
+class Edit(NamedTuple):
+    arm: str  # identity, add, remove, add_random or remove_random
+    step: int  # among the lens sites
+    strength: float
+
+
+def measure(
+    bench: Bench, decisions: Sequence[Case], jacobians: Jacobians, settings: LensSettings
+) -> list[Row]:
+    subject, stack = bench.subject, bench.subject.stack
+
+    def run(split: str, edits: list[Edit]) -> list[Row]:
+        cases = [case for case in decisions if case.pair.split == split]
+        return bench.staged(f"edit-{split}", cases, lambda batch: _batch(subject, batch, jacobians, edits))
+
+    # An edit of the very last site only adds to a logit.
+    inner = sum(site < len(stack.sites) - 1 for site in stack.lens_sites)
+    steps = sorted({round(step) for step in np.linspace(max(0, inner - 1), 0, settings.sites).tolist()})
+    grid = [Edit("add", step, strength) for step in steps for strength in sorted(set(settings.strengths))]
+    validation = run("validation", grid + [Edit("remove", step, 1.0) for step in steps])
+    if not validation:
+        return []
+    chosen = [choose(validation, "add"), choose(validation, "remove")]
+    edits = [edit._replace(arm=edit.arm + suffix) for edit in chosen for suffix in ("", "_random")]
+    return validation + run("test", [Edit("identity", chosen[0].step, 0.0), *edits])
+
+
+def choose(validation: list[Row], arm: str) -> Edit:
+    """The edit that works on the most validation pairs; of equals, the earliest and weakest."""
+
+    def successes(rows: list[Row]) -> int:
+        return sum(
+            row["outcome"] == "donor" if arm == "add" else row["outcome"] != "recipient" for row in rows
+        )
+
+    key, _ = max(
+        group(select(validation, arm=arm), ["step", "strength"]), key=lambda item: successes(item[1])
+    )
+    return Edit(arm, **key)
+
+
+def displacement(
+    state: Float[Tensor, "batch width"], directions: Float[Tensor, "batch 2 width"], edit: Edit
+) -> Float[Tensor, "batch width"]:
+    recipient, donor = F.normalize(directions, dim=-1).unbind(1)
+    if edit.arm.startswith("remove"):
+        return -(state * recipient).sum(-1, keepdim=True) * recipient
+    return edit.strength * state.norm(dim=-1, keepdim=True) * donor
+
+
+def _batch(subject: Subject, cases: list[Case], jacobians: Jacobians, edits: list[Edit]) -> list[Row]:
+    stack, trials = subject.stack, []
+    tokens: Int[Tensor, "batch 2"] = answer_tokens(cases, subject.device)
+    flows = trace(stack, *inputs(cases, "recipient", subject.device))
+    for edit in edits:
+        site = stack.lens_sites[edit.step]
+        residual = flows[site].residual.clone()
+        directions = stack.unembedding[tokens].float() @ jacobians[edit.step].to(subject.device)
+        move = displacement(residual[:, -1].float(), directions, edit)
+        if edit.arm.endswith("_random"):
+            move = matched_noise(move, [case.seed for case in cases], 0, edit.arm)
+        residual[:, -1] += move.to(residual)
+        answers = resume(stack, flows[site]._replace(residual=residual), site).argmax(-1).tolist()
+        trials += [
+            case.trial("edit")
+            | edit._asdict()
+            | {"split": case.pair.split, "site": stack.sites[site], "outcome": outcome(answer, *case.tokens)}
+            for case, answer in zip(cases, answers, strict=True)
+        ]
+    return trials
+
+
+def section(trials: list[Row]) -> Section:
+    test, validation = (select(trials, kind="edit", split=split) for split in ("test", "validation"))
+    by = ["model", "arm", "site", "step", "strength"]
+    table, shown, sentences = intervention_table(test, by, OUTCOMES), [], []
+    for key, rows in group(test, ["model"]):
+        subset, pairs = shown_subset(rows)
+        shown += (ours := select(table, subset=subset, **key))
+        cell = {(row["arm"], row["outcome"]): row for row in ours}
+        add, remove = cell["add", "donor"], cell["remove", "recipient"]
+        sentences.append(
+            f"In {key['model']}, over {pairs}, adding the donor's direction at {add['site']} (strength "
+            f"{add['strength']:g}) gives the donor's token in {in_words(add)}, and a random direction in "
+            f"{in_words(cell['add_random', 'donor'])}. Removing the recipient's direction at "
+            f"{remove['site']} keeps its token in {in_words(remove)}, and a random move as large in "
+            f"{in_words(cell['remove_random', 'recipient'])}."
+        )
+    tables = {
+        "edits": table,
+        "edit_differences": difference_table(test, ["model"], [("add", "add_random")])
+        + difference_table(test, ["model"], [("remove", "remove_random")], "recipient"),
+        "edit_validation": intervention_table(validation, by, OUTCOMES),
+    }
+    text = " ".join([*sentences, "Sites and strengths were chosen on the validation pairs."])
+    return Section(
+        "Editing along the Jacobian lens", text, {"edits": figures.outcome_bars(shown, panel="model")}, tables
+    )

@@ -1,0 +1,89 @@
+"""Does the answer follow the state or the input, and for how many recurrences does the state hold out?
+
+Two arms set them against each other. In `state` the state is the donor's and the input the recipient's;
+in `injection` it is the other way round. Only jointly correct pairs count.
+"""
+
+from itertools import takewhile
+from statistics import fmean
+
+from rlt.causal.outcomes import NO_PAIRS
+from rlt.causal.rates import bootstrap, in_words, rate
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.results import Section, group, select
+
+WHOSE = {
+    "state": {"state": "donor", "input": "recipient"},
+    "injection": {"state": "recipient", "input": "donor"},
+}
+
+
+def memory(trials: list[Row]) -> Row:
+    """A pair's memory is the number of recurrences after a swap through which the state's answer lasts.
+
+    It is counted from the latest onset back to the first failure, and averaged over the pair's arms.
+    `censored` counts the pairs that never failed, whose true memory may be longer.
+    """
+    lasted, censored = [], 0
+    for _, of_pair in group(trials, ["pair"]):
+        spans = []
+        for key, rows in group((row for row in of_pair if row["step"] > 0), ["arm"]):
+            outcomes = [row["outcome"] for row in sorted(rows, key=lambda row: row["remaining"])]
+            spans.append((len(list(takewhile(WHOSE[key["arm"]]["state"].__eq__, outcomes))), len(rows)))
+        lasted.append(fmean(span for span, _ in spans))
+        censored += any(span == most for span, most in spans)
+    low, high = bootstrap(lasted) if len(lasted) > 1 else (None, None)
+    return {"pairs": len(lasted), "memory": fmean(lasted), "low": low, "high": high, "censored": censored}
+
+
+def conflict_table(trials: list[Row]) -> list[Row]:
+    return [
+        key | {"follows": channel} | rate(sum(row["outcome"] == outcome for row in rows), len(rows))
+        for key, rows in group(trials, ["arm", "step", "remaining"])
+        for channel, outcome in WHOSE[key["arm"]].items()
+    ]
+
+
+def section(trials: list[Row]) -> tuple[Section, Row]:
+    """The verdict is taken at the middle onset, and needs a majority, by its interval, in every arm."""
+    title = "State or input"
+    trials = [row for row in select(trials, kind="intervention", jointly_correct=True) if row["arm"] in WHOSE]
+    if not any(row["step"] for row in trials):
+        reason = "With one recurrence no state is carried." if trials else NO_PAIRS
+        text = f"Whether the answer follows the state or the input is not known. {reason}"
+        return Section(title, text), dict.fromkeys(("follows", "memory", "memory_low", "memory_high"))
+    conflict, depth = conflict_table(trials), trials[0]["step"] + trials[0]["remaining"]
+    middle = select(conflict, step=depth // 2)
+    winners = [c for c in ("input", "state") if all(row["low"] > 0.5 for row in select(middle, follows=c))]
+    by_arm = [key | memory(rows) for key, rows in group(trials, ["arm"])]
+    overall = {"arm": "both"} | memory(trials) if len(by_arm) > 1 else by_arm[0]
+    figure = figures.lines(conflict, "remaining", series="follows", panel="arm", ylabel="share of pairs")
+    for axes in figure.axes:
+        axes.set_xlabel("recurrences after the swap")
+        axes.title.set_text(
+            {"state": "state transplanted", "injection": "injection swapped"}[axes.get_title()]
+        )
+    summary = {"follows": winners[0] if winners else "undecided", "memory": overall["memory"]}
+    summary |= {"memory_low": overall["low"], "memory_high": overall["high"]}
+    tables = {"conflict": conflict, "memory": by_arm + [overall] * (len(by_arm) > 1)}
+    text = _in_words(winners, middle, overall, depth)
+    return Section(title, text, {"conflict": figure}, tables), summary
+
+
+def _in_words(winners: list[str], middle: list[Row], overall: Row, depth: int) -> str:
+    verdict = f"The answer follows the {winners[0]}" if winners else "Neither state nor input clearly wins"
+    arm = "state" if select(middle, arm="state") else "injection"
+    rates = {row["follows"]: in_words(row) for row in select(middle, arm=arm)}
+    swap = "the state is transplanted" if arm == "state" else "the injection is swapped"
+    interval = "one pair, so no interval"
+    if overall["low"] is not None:
+        interval = f"95% interval {overall['low']:.2f} to {overall['high']:.2f}"
+    text = (
+        f"{verdict}: when {swap} after {depth // 2} of {depth} recurrences, the input's answer comes out in "
+        f"{rates['input']} jointly correct pairs, and the state's in {rates['state']}. "
+        f"The state's memory is {overall['memory']:.2f} recurrences ({interval})."
+    )
+    if overall["censored"]:
+        text += f" That is a lower bound: in {overall['censored']} pairs the state won at every onset from 1."
+    return text

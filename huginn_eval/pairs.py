@@ -1,0 +1,74 @@
+"""A minimal pair: two prompts that differ in little but have different answers."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from huginn_eval.answers import spellings
+
+SPLITS = ("calibration", "validation", "test")
+SPLIT_CYCLE = ("calibration", "validation", "validation", *["test"] * 7)
+MIN_GROUPS = 2 * len(SPLIT_CYCLE)  # with fewer, every pair is needed for the test
+
+
+@dataclass(frozen=True)
+class Pair:
+    recipient: str
+    recipient_answer: str
+    donor: str
+    donor_answer: str
+    kind: str = "own"
+    split: str = "test"
+
+    def __post_init__(self) -> None:
+        for name in ("recipient", "recipient_answer", "donor", "donor_answer"):
+            if not getattr(self, name).strip():
+                raise ValueError(f"{name} is empty")
+        # A space before an answer is the model's to write: as a prompt's last token it would derail it.
+        for name in ("recipient", "donor"):
+            object.__setattr__(self, name, getattr(self, name).strip(" \t\xa0"))
+            object.__setattr__(self, f"{name}_answer", getattr(self, f"{name}_answer").strip())
+        if self.recipient == self.donor:
+            raise ValueError(f"recipient and donor are the same prompt, {self.recipient!r}")
+        if spellings(self.recipient_answer)[0] == spellings(self.donor_answer)[0]:
+            raise ValueError(
+                f"both answers are {self.recipient_answer!r}, so no outcome could tell them apart"
+            )
+        if self.split not in SPLITS:
+            raise ValueError(f"split is {self.split!r}, not one of {', '.join(SPLITS)}")
+
+    @property
+    def answers(self) -> dict[str, str]:
+        return {"recipient": self.recipient_answer, "donor": self.donor_answer}
+
+    @property
+    def key(self) -> str:
+        """Names the pair by its prompts, so its trials do not depend on its place in a file."""
+        return sha256(repr((self.recipient, self.donor)).encode()).hexdigest()[:12]
+
+
+def assign_splits(pairs: Sequence[Pair]) -> list[Pair]:
+    """Split 10 : 20 : 70, keeping pairs that share a prompt together. A small set is all test."""
+    linked = DisjointSet(prompt for pair in pairs for prompt in (pair.recipient, pair.donor))
+    for pair in pairs:
+        linked.merge(pair.recipient, pair.donor)
+    if linked.n_subsets < MIN_GROUPS:
+        return [replace(pair, split="test") for pair in pairs]
+    groups = sorted(linked.subsets(), key=lambda group: sha256(min(group).encode()).digest())
+    split = {prompt: SPLIT_CYCLE[i % len(SPLIT_CYCLE)] for i, group in enumerate(groups) for prompt in group}
+    return [replace(pair, split=split[pair.recipient]) for pair in pairs]
+
+
+def check_splits(pairs: Iterable[Pair]) -> None:
+    """No prompt may be in two splits."""
+    splits = defaultdict(set)
+    for pair in pairs:
+        for prompt in (pair.recipient, pair.donor):
+            splits[prompt].add(pair.split)
+            if len(splits[prompt]) > 1:
+                raise ValueError(
+                    f"the prompt {prompt!r} is in two splits: {' and '.join(sorted(splits[prompt]))}"
+                )

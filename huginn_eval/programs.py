@@ -1,0 +1,77 @@
+"""Register programs for the small Huginn: its vocabulary, its splits and its pairs.
+
+A program's split follows from a hash of the program, so training never sees one that is tested.
+"""
+
+from collections.abc import Iterator
+from hashlib import sha256
+from itertools import islice
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from torch import Tensor
+
+from huginn_eval.pairs import Pair
+from rlt.seeding import generator
+from rlt.tasks import Programs, Register
+
+TASK = Register()
+START, UNKNOWN = "<|begin_text|>", "<|unknown|>"
+VOCABULARY = (*TASK.symbols, START, *TASK.answers, UNKNOWN)  # begins as `TASK.tokens` numbers them
+FIRST_ANSWER = VOCABULARY.index(TASK.answers[0])
+SPLIT_BY_HASH = np.array(["test", "test", "validation", "calibration", *["train"] * 12])
+ATTEMPTS = 400  # candidates for each pair wanted; a split of short programs can run out
+
+
+def tokenizer() -> Tokenizer:
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(VOCABULARY)}, unk_token=UNKNOWN))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.add_special_tokens([START, UNKNOWN])
+    start = [(START, VOCABULARY.index(START))]
+    words.post_processor = processors.TemplateProcessing(single=f"{START} $A", special_tokens=start)
+    return words
+
+
+def split_of(programs: Programs) -> np.ndarray:
+    # Not a CRC: it is linear, so only a few kinds of change would keep a minimal pair in one split.
+    hashes = np.array([sha256(program.tobytes()).digest()[0] for program in programs.astype(np.uint8)])
+    return SPLIT_BY_HASH[hashes % len(SPLIT_BY_HASH)]
+
+
+def draw(split: str, count: int, length: int, rng: np.random.Generator) -> Programs:
+    found = np.empty((0, length), dtype=np.int64)
+    while len(found) < count:
+        programs = TASK.sample(rng, 2 * count, length)
+        found = np.concatenate([found, programs[split_of(programs) == split]])
+    return found[:count]
+
+
+def examples(programs: Programs) -> tuple[Int[Tensor, "batch 1+time"], Int[Tensor, "batch time"]]:
+    """The tokens to read, and the token of the register's value after each operation."""
+    return torch.from_numpy(TASK.tokens(programs)), torch.from_numpy(TASK.solve(programs) + FIRST_ANSWER)
+
+
+def register_pairs(split: str, count: int, length: int, seed: int, minimal: bool = True) -> list[Pair]:
+    """Up to `count` pairs with distinct answers, and no program twice.
+
+    A minimal pair differs in one operation, never the last, so the difference has to travel.
+    """
+
+    def stream() -> Iterator[Pair]:
+        rng, used = generator(seed, "pairs", split), set[str]()
+        for _ in range(-(-count * ATTEMPTS // 256)):
+            recipients, donors = draw(split, 256, length, rng), draw(split, 256, length, rng)
+            if minimal:
+                changed = np.arange(length) == rng.integers(length - 1, size=(256, 1))
+                donors = np.where(changed, donors, recipients)
+            answers = np.stack([TASK.solve(programs)[:, -1] for programs in (recipients, donors)], 1)
+            for i in np.flatnonzero((split_of(donors) == split) & (answers[:, 0] != answers[:, 1])):
+                recipient, donor = TASK.text(recipients[i]), TASK.text(donors[i])
+                if used.isdisjoint((recipient, donor)):
+                    used.update((recipient, donor))
+                    ours, theirs = (TASK.answers[answer] for answer in answers[i])
+                    yield Pair(recipient, ours, donor, theirs, TASK.name, split)
+
+    return list(islice(stream(), count))

@@ -1,0 +1,90 @@
+"""`python -m huginn_eval.train`: train a small Huginn, save it in the released layout, and test it."""
+
+import torch
+
+from huginn_eval import checkpoint, programs
+from huginn_eval.learner import HuginnLearner, Registers, correct
+from huginn_eval.model import Huginn
+from huginn_eval.settings import TrainSettings
+from rlt.causal.rates import in_words, rate
+from rlt.runs import figures
+from rlt.runs.files import FORMAT, Row, write_atomically, write_json
+from rlt.runs.results import Report, Results, Section, group, select
+from rlt.runs.run import Run, execute
+from rlt.runs.weights import fingerprint
+from rlt.training.loop import fit
+
+GATE, GATE_AT_ONE = 0.99, 0.6  # a model passes if it is right at its depth, and cannot do without its loop
+TEST_PROGRAMS = 1024
+
+
+def train(settings: TrainSettings) -> Results:
+    def measure(run: Run) -> list[Row]:
+        model, trials = fit_and_save(settings, run)
+        return trials + _test(model, settings)
+
+    return execute("huginn_eval.train", settings, measure, analyse, label="huginn", root="checkpoints/local")
+
+
+def fit_and_save(settings: TrainSettings, run: Run) -> tuple[Huginn, list[Row]]:
+    """The trained model on the run's device, with its history and a trial that describes it."""
+    learner = HuginnLearner(settings)
+    history = fit(learner, Registers(settings), run, settings.device)
+    model = learner.model.requires_grad_(False).eval()
+    run.hashes["weights"] = fingerprint(model.state_dict())
+    about = {
+        "steps": settings.steps,
+        "examples": settings.steps * settings.batch_size,
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "recurrences": settings.recurrences,
+    }
+    checkpoint.save(model, run.folder)
+    write_atomically(run.folder / "tokenizer.json", programs.tokenizer().to_str(pretty=True) + "\n")
+    card = {"format": FORMAT, "task": programs.TASK.name, "length": settings.length}
+    card |= {"architecture": model.architecture.model_dump(), "weights": run.hashes["weights"]}
+    write_json(run.folder / "model.json", card | {"training": settings.model_dump(exclude={"out", "logger"})})
+    return model.to(settings.device), [*history, {"kind": "model", **about}]
+
+
+@torch.no_grad()
+def _test(model: Huginn, settings: TrainSettings) -> list[Row]:
+    batch = tuple(part.to(settings.device) for part in Registers(settings).draw("test", TEST_PROGRAMS))
+    depths = sorted({1, 2, 3, 4, settings.recurrences, 4 * settings.recurrences})
+    return [{"kind": "test", "recurrences": n, "correct": correct(model, batch, n).tolist()} for n in depths]
+
+
+def history_section(trials: list[Row]) -> Section:
+    history = [
+        {key: value for key, value in row.items() if key != "kind"} for row in select(trials, kind="history")
+    ]
+    curves = [
+        {"step": row["step"], "rate": row[key], "depth": label}
+        for label, key in (("full depth", "accuracy"), ("one recurrence", "accuracy_at_one_recurrence"))
+        for row in history
+    ]
+    figure = figures.lines(curves, "step", series="depth", ylabel="accuracy")
+    return Section("Training", "Accuracy on validation programs.", {"training": figure}, {"history": history})
+
+
+def analyse(trials: list[Row]) -> Report:
+    (about,), last = select(trials, kind="model"), select(trials, kind="history")[-1]
+    table = [
+        key | rate(sum(row["correct"]), len(row["correct"]))
+        for key, (row,) in group(select(trials, kind="test"), ["recurrences"])
+    ]
+    (full,), (one,) = (select(table, recurrences=depth) for depth in (about["recurrences"], 1))
+    passed = last["accuracy"] >= GATE and last["accuracy_at_one_recurrence"] < GATE_AT_ONE
+    finding = (
+        f"Test accuracy is {in_words(full)} at {about['recurrences']} recurrences and {in_words(one)} at "
+        f"one. The model {'passed' if passed else 'did not pass'} the gate on validation programs: at least "
+        f"{GATE:.0%} at that depth, and under {GATE_AT_ONE:.0%} at one."
+    )
+    summary = {key: value for key, value in about.items() if key != "kind"}
+    summary |= {"passed_gate": passed, "accuracy": full["rate"], "accuracy_at_one_recurrence": one["rate"]}
+    figure = figures.lines(table, "recurrences", ylabel="accuracy", log="x")
+    by_depth = Section(
+        "Accuracy by depth", "On programs that training never saw.", {"accuracy": figure}, {"accuracy": table}
+    )
+    return Report(
+        "A small Huginn on register programs", finding, summary, [by_depth, history_section(trials)], table
+    )

@@ -1,0 +1,102 @@
+"""Scoring, on the released tokenizer."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from huginn_eval.answers import judge
+from huginn_eval.cases import at_decision, encode
+from huginn_eval.decoding import decode
+from huginn_eval.pairs import Pair
+from huginn_eval.sources import locate
+from huginn_eval.templates import template_pairs
+from huginn_eval.tokens import huginn_prompter
+
+START, END_TURN = 65504, 65508
+
+
+@pytest.fixture(scope="module")
+def prompter(reference):
+    return huginn_prompter(locate(reference / "released"), chat=False)
+
+
+@pytest.mark.parametrize(
+    ("answers", "text", "outcome"),
+    [
+        (("Paris", "Rome"), " Paris.", "recipient"),
+        (("Paris", "Rome"), "Rome, of course", "donor"),
+        (("Paris", "Rome"), " Parisian", "other"),
+        (("Paris", "Rome"), " Paris", "recipient"),
+        (("Kathmandu", "Kandahar"), " Kandahar is", "donor"),
+        (("Kathmandu", "Kandahar"), " Kathleen", "other"),
+        (("New", "New York"), " New York City", "donor"),
+        (("New", "New York"), " New Delhi", "recipient"),
+        (("1", "12"), " 12\n", "donor"),
+        (("1", "12"), "1. Then", "recipient"),
+        (("1", "12"), " 1.5", "other"),
+        (("1", "12"), " 12,000", "other"),
+        (("1", "12"), " 123", "other"),
+        (("1,250", "16.00"), " 1250 in all", "recipient"),
+        (("1,250", "16.00"), " 16.", "donor"),
+        (("北京", "東京"), "東京です", "donor"),
+        (("Paris", "Rome"), "", "other"),
+    ],
+)
+def test_a_scripted_model_is_scored_by_its_text(prompter, answers, text, outcome):
+    case = encode(Pair("It is", answers[0], "He is", answers[1]), prompter, 0, None)
+    script = [*prompter.tokenizer.encode(text, add_special_tokens=False).ids, END_TURN]
+    subject = SimpleNamespace(prompter=prompter, stack=SimpleNamespace(max_tokens=None))
+
+    def prepare(batch):
+        (written,) = {one.recipient[len(case.recipient) :] for one in batch}
+        assert list(written) == script[: len(written)] and batch[0].donor[len(case.donor) :] == written
+        return lambda arm, rows: torch.nn.functional.one_hot(torch.tensor([script[len(written)]])).float()
+
+    assert decode(subject, [case], ["arm"], prepare)["arm"][0].outcome == outcome
+
+
+words = st.text("a1., ", min_size=1, max_size=4).map(str.strip).filter(bool)
+
+
+@given(words, words, st.text("a1., ", max_size=6))
+def test_an_early_verdict_is_the_final_one(first, second, tail):
+    answers, text = {"recipient": first, "donor": second}, first + tail
+    verdicts = {judge(text[:end], answers, finished=False) for end in range(len(text) + 1)}
+    assert verdicts <= {None, judge(text, answers, finished=True)}
+
+
+def test_there_is_one_start_token_however_the_prompt_is_made(prompter, reference):
+    chat = huginn_prompter(locate(reference / "released"), chat=True).prompt("Hello")
+    assert (
+        prompter.prompt("Hello")
+        == prompter.prompt("<|begin_text|>Hello")
+        == prompter.tokenizer.encode("Hello").ids
+    )
+    assert chat.count(START) == prompter.prompt("Hello").count(START) == 1
+    assert prompter.tokenizer.decode(chat, skip_special_tokens=False) == (
+        "<|begin_text|><|begin_header|>user<|end_header|>\n\nHello<|end_turn|><|begin_header|>Huginn<|end_header|>\n\n"
+    )
+    assert {65505, END_TURN} <= prompter.stop
+
+
+def test_two_hundred_templates_align_under_the_released_tokenizer(prompter):
+    cases = [encode(pair, prompter, 0, 4096) for pair in template_pairs()]
+    assert 200 <= sum(case.aligned for case in cases) < len(cases)
+
+
+def test_the_decision_is_the_first_token_that_differs(prompter):
+    cases = [
+        encode(Pair("a is", first, "b is", second), prompter, 0, None)
+        for first, second in [("12", "15"), ("1", "12")]
+    ]
+    (decision,) = at_decision(cases, prompter)
+    assert prompter.decode(decision.donor) == "b is 1"
+    assert [prompter.decode([token]) for token in decision.tokens] == ["2", "5"]
+
+
+def test_a_pair_beyond_the_context_is_refused(prompter):
+    with pytest.raises(ValueError, match="context is 4096"):
+        encode(Pair("a " * 5000, "1", "b", "2"), prompter, 0, 4096)

@@ -1,0 +1,89 @@
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from huginn_eval import decoder
+from huginn_eval.decoder import Decoder
+from huginn_eval.settings import DampedLoop
+from huginn_eval.sources import locate
+from huginn_eval.stack import resume, trace
+
+IDS = torch.tensor([[1, 5, 7, 2, 9, 11], [3, 3, 8, 1, 4, 6]])
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "gemma2", "gpt2", "bloom"])
+def test_every_site_leads_to_the_models_own_logits(random_decoder, model_type):
+    stack = Decoder(model := random_decoder(model_type))
+    own, flows = model(IDS, output_hidden_states=True), trace(stack, IDS, [])
+    assert stack.sites == [f"layer.{i}" for i in range(6)]
+    assert_close([flow.residual for flow in flows[:-1]], list(own.hidden_states[1:-1]))
+    for site, flow in enumerate(flows):
+        assert_close(resume(stack, flow, site), own.logits[:, -1])
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_the_damped_loop_is_its_formula(random_decoder, model_type, repeats):
+    stack = Decoder(model := random_decoder(model_type), DampedLoop(repeats=repeats, layers=(2, 3)))
+    found, layers = resume(stack, stack.start(IDS, []), -1), model.model.layers
+
+    def through(x):
+        """g(x) and the logits, from the model's own forward pass with hooks."""
+        outputs = []
+        with (
+            layers[2].register_forward_pre_hook(lambda _, args: (x, *args[1:])),
+            layers[3].register_forward_hook(lambda _layer, _args, output: outputs.append(output)),
+        ):
+            model(IDS)
+        return outputs[0]
+
+    x = model(IDS, output_hidden_states=True).hidden_states[2]
+    for _ in range(repeats):
+        x = (1 - 1 / repeats) * x + through(x) / repeats
+    with layers[4].register_forward_pre_hook(lambda _, args: (x, *args[1:])):
+        assert_close(found, model(IDS).logits[:, -1], atol=1e-4, rtol=0)
+    assert torch.allclose(found, model(IDS).logits[:, -1], atol=1e-5) == (repeats == 1)
+    assert stack.sites[-3:] == [f"repeat.{repeats - 1}.layer.3", "layer.4", "layer.5"]
+
+
+def test_the_default_loop_is_the_middle_four_layers(random_decoder):
+    assert Decoder(random_decoder("qwen3"), DampedLoop(repeats=2)).order == [0, 1, 2, 3, 4, 1, 2, 3, 4, 5]
+    with pytest.raises(ValueError, match="layers are 0 to 5"):
+        Decoder(random_decoder("qwen3"), DampedLoop(layers=(4, 6)))
+
+
+def test_an_encoder_is_refused():
+    config = transformers.BertConfig(
+        hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8, initializer_range=1.0
+    )
+    with pytest.raises(ValueError, match="no causal decoder"):
+        Decoder(transformers.BertLMHeadModel(config))
+
+
+def test_a_model_that_works_between_its_layers_is_refused(random_decoder):
+    model = random_decoder("qwen3")
+    plain = model.model.layers
+
+    class Stride(torch.nn.ModuleList):
+        def __getitem__(self, index):
+            return [*plain][::-1] if isinstance(index, slice) else plain[index]
+
+    model.model.layers = Stride(plain)
+    with pytest.raises(ValueError, match="does not give its own logits"):
+        Decoder(model)
+
+
+def test_missing_tensors_are_not_filled_in_at_random(qwen_folder, tmp_path):
+    folder = shutil.copytree(qwen_folder, tmp_path / "holed")
+    weights = {
+        key: value
+        for key, value in load_file(qwen_folder / "model.safetensors").items()
+        if "layers.2.mlp" not in key
+    }
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match="3 tensors of holed are missing"):
+        decoder.load(locate(folder), DampedLoop(), torch.float32, torch.device("cpu"))

@@ -1,0 +1,201 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import huginn_eval
+from huginn_eval import channels
+from huginn_eval.experiments import interchange
+from huginn_eval.report import analyse
+from huginn_eval.stack import Unrolled
+from rlt.runs.files import read_rows
+from rlt.runs.results import select
+
+HEADER = "recipient,recipient_answer,donor,donor_answer,kind\n"
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Without the files of the report, whose figures take most of a small run's time."""
+    monkeypatch.setattr("rlt.runs.run.export", lambda results: None)
+    monkeypatch.setattr("huginn_eval.prompt_sets.HELD_OUT", 8)
+    defaults = {"pairs": 12, "logger": "none", "lens": {"prompts": 2}}
+    return lambda out="run", **options: huginn_eval.evaluate(**defaults | options, out=str(tmp_path / out))
+
+
+def rate(results, table="interventions", **where):
+    (row,) = select(results.tables[table], subset="all", **where)
+    return row["rate"]
+
+
+def test_the_small_model_needs_its_loop(run):
+    results = run(experiment="depth", pairs=256, draws=2)
+    assert rate(results, "depth", recurrences=8) >= 0.99
+    assert rate(results, "depth", recurrences=1) < 0.6
+    assert rate(results, arm="all_channels", outcome="donor") >= 0.99
+
+
+def test_every_experiment_runs_and_is_rebuilt_from_its_trials(run):
+    results = run(arms={"fresh": {"state": "initial", "injection": "donor"}})
+    assert set(results.tables) >= {
+        "depth",
+        "interventions",
+        "attenuation",
+        "memory",
+        "lens",
+        "edits",
+        "patch",
+    }
+    assert results.summary["follows"] == "input" and 0 < results.summary["memory"] < 4
+    for step in range(8):
+        assert rate(results, arm="identity", step=step, outcome="recipient") == 1
+        assert rate(results, arm="all_channels", step=step, outcome="donor") == 1
+    assert rate(results, arm="fresh", step=2, outcome="donor") == 1
+    assert rate(results, arm="state", step=7, outcome="donor") > 0.5
+    assert rate(results, "attenuation", strength=0.0, step=0, outcome="recipient") < 0.6
+    assert select(results.tables["patch"], site="coda.0", position="last")[0]["recovery"] == pytest.approx(1)
+    tested, chosen_on = (
+        {row["pair"] for row in select(results.trials, kind="edit", split=s)} for s in ("test", "validation")
+    )
+    assert tested and chosen_on and not tested & chosen_on
+    rebuilt = analyse(read_rows(results.folder / "trials.jsonl")[:-1])
+    assert rebuilt.tables.items() <= results.tables.items() and rebuilt.finding == results.finding
+
+
+def test_an_interrupted_run_resumes_and_the_batch_size_changes_nothing(run, monkeypatch):
+    whole, calls, real = run("whole", experiment="state"), [], interchange._batch
+
+    def failing_once(*arguments):
+        calls.append(arguments)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(interchange, "_batch", failing_once)
+    with pytest.raises(KeyboardInterrupt):
+        run(experiment="state", batch_size=4)
+    assert run(experiment="state", batch_size=4).tables == whole.tables
+    assert len(calls) == 3 + 1
+
+
+def test_a_run_fails_if_all_channels_misses_one(run, monkeypatch):
+    def without_state(recipient, donor, arm, *site):
+        return channels.intervene(recipient, donor, arm.model_copy(update={"state": "recipient"}), *site)
+
+    monkeypatch.setattr(interchange, "intervene", without_state)
+    with pytest.raises(ValueError, match="all_channels reproduces the donor' failed"):
+        run(experiment="injection")
+
+
+def test_a_run_fails_if_the_model_is_not_repeatable(run, monkeypatch):
+    monkeypatch.setattr(Unrolled, "unembed", lambda self, x: self.model.unembed(x + torch.rand_like(x)))
+    with pytest.raises(ValueError, match="identity changes nothing' failed"):
+        run(experiment="patch")
+
+
+def test_bfloat16_passes_its_controls(run):
+    assert run(experiment="state", dtype="bfloat16").summary["follows"] == "input"
+
+
+def test_a_decoder_runs_what_applies(run, qwen_folder):
+    results = run(model=str(qwen_folder), prompts="register", loop={"repeats": 2, "layers": (2, 3)})
+    assert results.summary["experiments"] == ["lens", "patch"]
+    assert {row["lens"] for row in results.tables["lens"]} == {"logit", "jacobian"}
+    assert "repeat.1.layer.2" in {row["site"] for row in results.tables["patch"]}
+    assert {row["arm"] for row in results.tables["interventions"]} == {"identity", "all_channels"}
+    assert any("has no injection" in section.text for section in results.sections)
+
+
+def test_model_and_control_are_patched_on_the_same_pairs(run, qwen_folder):
+    results = run(experiment="patch", control=str(qwen_folder))
+    ours, theirs = (
+        {row["pair"] for row in select(results.trials, kind="patch", model=m)} for m in ("small", "tiny_qwen")
+    )
+    assert ours == theirs and len(ours) == 12
+    assert [axes.get_title() for axes in results.figures["patch"].axes[:2]] == ["small", "tiny_qwen"]
+
+
+def test_own_pairs_of_unequal_length_are_counted(run, tmp_path):
+    (tmp_path / "own.csv").write_text(HEADER + "+1 +1 neg +1,4,+2 +1 neg +1,3\n+1 +2,3,+1 +2 +1,4\n")
+    results = run(prompts=str(tmp_path / "own.csv"))
+    assert (results.summary["pairs"], results.summary["unequal_length"]) == (1, 1)
+    assert select(results.tables["unequal_length"], recipient_tokens=3, donor_tokens=4)
+    assert "edits" not in results.tables
+
+
+def test_a_model_that_is_never_right_gets_null_rates(run, tmp_path):
+    (tmp_path / "own.csv").write_text(HEADER + "+1 +1 neg,neg,+2 +1 neg,+1\n")
+    results = run(prompts=str(tmp_path / "own.csv"))
+    assert results.summary["memory"] is None
+    assert {row["rate"] for row in select(results.tables["interventions"], subset="jointly_correct")} == {
+        None
+    }
+    json.dumps(results.tables, allow_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": "QWEN", "experiment": "injection"}, "it has no injection"),
+        ({"model": "QWEN", "experiment": "state"}, "carries no state"),
+        ({"model": "QWEN", "experiment": "depth"}, "does not apply"),
+        ({"model": "QWEN", "recurrences": 4}, "loop.repeats"),
+        ({"loop": {"repeats": 2}}, "recurrences="),
+        ({"control": "QWEN", "experiment": "depth"}, "lens and patch"),
+        ({"prompts": "templates"}, "no word 'The'"),
+        ({"prompts": "absent.csv"}, "not templates, register or a file"),
+        ({"pairs": "mine.csv"}, "prompts=FILE"),
+        ({"chat": True}, "has none"),
+        ({"arms": {"state": {}}}, "built in"),
+        ({"recurrences": 10_000}, "256"),
+    ],
+)
+def test_impossible_requests_are_refused_before_weights_are_read(
+    run, qwen_folder, monkeypatch, options, message
+):
+    for loader in ("huginn_eval.checkpoint.load", "huginn_eval.decoder.load"):
+        monkeypatch.setattr(loader, None)
+    with pytest.raises(ValueError, match=message):
+        run(**{key: str(qwen_folder) if value == "QWEN" else value for key, value in options.items()})
+
+
+def test_the_entry_points_import_no_torch():
+    code = "from huginn_eval import __main__, matched, train; import sys; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@cuda
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_cuda_runs_every_experiment(run, qwen_folder, dtype):
+    results = run(device="cuda", dtype=dtype, control=str(qwen_folder))
+    assert results.summary["follows"] == "input" and results.summary["accuracy"] == 1
+
+
+@cuda
+def test_cuda_gives_the_logits_and_tokens_of_the_cpu():
+    ids, (cpu, gpu) = (
+        torch.tensor([[5, 0, 4, 2]]),
+        (huginn_eval.load(device=name) for name in ("cpu", "cuda")),
+    )
+    torch.testing.assert_close(gpu(ids.cuda()).cpu(), cpu(ids), atol=1e-3, rtol=0)
+    assert gpu.generate(ids.cuda(), 2) == cpu.generate(ids, 2)
+
+
+@pytest.mark.slow
+def test_the_command_runs_offline_and_keeps_text_as_text(command, tmp_path):
+    (tmp_path / "own.csv").write_text(HEADER + "+1 +1 neg +1,4,+2 +1 neg +1,3,<script>$x$\n")
+    finished = command("huginn_eval", "prompts=own.csv", "out=run", env={"HF_HUB_OFFLINE": "1"})
+    assert finished.returncode == 0, finished.stderr
+    page = (tmp_path / "run/report.html").read_text()
+    assert "&lt;script&gt;$x$" in page and "<script>" not in page
+    assert ",'+1 +1 neg +1," in (tmp_path / "run/tables/pairs.csv").read_text()
+
+
+@pytest.mark.slow
+def test_smollm2_answers_fifty_template_pairs(run, monkeypatch):
+    monkeypatch.setattr("huginn_eval.experiments.patch.measure", lambda *_: [])  # minutes at this size
+    results = run(model="HuggingFaceTB/SmolLM2-135M-Instruct", experiment="patch", pairs=256)
+    assert results.summary["jointly_correct"] >= 50

@@ -1,0 +1,169 @@
+"""Each experiment's maths against an oracle that shares no code with it."""
+
+import pytest
+import torch
+from scipy import stats
+from torch.testing import assert_close
+
+from huginn_eval import programs
+from huginn_eval.cases import Case, at_decision, encode
+from huginn_eval.decoder import Decoder
+from huginn_eval.experiments import depth, edit, headline, jacobians, lens, patch
+from huginn_eval.experiments.bench import Bench, ranks
+from huginn_eval.settings import LensSettings
+from huginn_eval.stack import Unrolled, initial_states
+from huginn_eval.subject import Subject
+from huginn_eval.tokens import Prompter
+from rlt.runs.results import select
+from rlt.runs.run import Run
+
+PROMPTER = Prompter(programs.tokenizer())
+CASES = at_decision(
+    [encode(pair, PROMPTER, 0, None) for pair in programs.register_pairs("test", 4, 8, 0)], PROMPTER
+)
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return lambda stack, size=3: Bench(
+        Subject("m", stack, PROMPTER, stack.model), Run(tmp_path / str(size), {}), size
+    )
+
+
+def test_patching_equals_hooks_on_the_models_own_forward_pass(random_decoder, bench):
+    model = random_decoder("qwen3")
+    trials, case = patch.measure(bench(Decoder(model)), CASES), CASES[0]
+    ours, theirs = torch.tensor([case.recipient]), torch.tensor([case.donor])
+    donor = model(theirs, output_hidden_states=True)
+
+    def margin(output):
+        return (output.logits[0, -1, case.tokens[1]] - output.logits[0, -1, case.tokens[0]]).item()
+
+    for name, where in {
+        "changed": (ours != theirs)[..., None],
+        "last": (torch.arange(9) == 8)[:, None],
+    }.items():
+        with model.model.layers[2].register_forward_hook(
+            lambda _layer, _args, output, where=where: torch.where(where, donor.hidden_states[3], output)
+        ):
+            patched = margin(model(ours))
+        (trial,) = select(trials, pair=case.pair.key, site="layer.2", position=name)
+        assert trial["shift"] == pytest.approx(patched - margin(model(ours)), abs=1e-4)
+        assert trial["gap"] == pytest.approx(margin(donor) - margin(model(ours)), abs=1e-4)
+
+
+def test_positions_are_named_by_their_role():
+    case = Case(CASES[0].pair, (0, 1, 0, 1, *[0] * 9), (0, 2, 0, 2, *[0] * 9), 0)
+    near = {"+1": [2], "+2": [4], "+3": [5], "+4": [6], "+5": [7], "+6": [8]}
+    assert patch.positions(case) == {"changed": [1, 3], **near, "further": [9, 10, 11], "last": [12]}
+
+
+def test_the_handover_is_the_last_crossing():
+    recovery = {"changed": [1, 0.2, 0.9, 0.3, 0], "last": [0, 0.4, 0.1, 0.7, 1]}
+    rows = [
+        {"position": p, "site": f"s{i}", "recovery": r} for p in recovery for i, r in enumerate(recovery[p])
+    ]
+    assert patch.handover(rows) == "s3"
+
+
+def test_jacobians_equal_the_full_jacobian_summed_and_averaged(random_huginn):
+    model, prompts = random_huginn, [((1, 2, 3, 4), 7), ((5, 6, 7), 8)]
+    expected = torch.zeros(16, 16)
+    for tokens, seed in prompts:
+        context, ids = model.context(len(tokens)), torch.tensor([tokens])
+        injection = model.inject(ids, context)
+
+        def through(blocks, x, context=context):
+            for block in blocks:
+                x = block(x, context)
+            return x
+
+        def recur(state, injection=injection):
+            return through(model.core_block, model.adapter(torch.cat([state, injection], -1)))
+
+        first = recur(initial_states(model, len(tokens), [seed]))
+        full = torch.autograd.functional.jacobian(lambda s: through(model.coda, model.ln_f(recur(s))), first)
+        expected += full[0, 1:, :, 0, 1:].sum(0).mean(1)
+    assert_close(jacobians.summed(Unrolled(model, 2), prompts, skip=1)[0], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_jacobian_fit_resumes_and_ignores_the_batch_size(random_huginn, bench, monkeypatch):
+    stack, settings, calls = Unrolled(random_huginn, 2), LensSettings(prompts=6), []
+    whole, trials = jacobians.fit(bench(stack, 8), CASES, settings)
+    real = jacobians.summed
+
+    def failing_once(*arguments):
+        calls.append(arguments)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(jacobians, "summed", failing_once)
+    with pytest.raises(KeyboardInterrupt):
+        jacobians.fit(bench(stack, 1), CASES, settings)
+    assert_close(jacobians.fit(bench(stack, 1), CASES, settings)[0], whole)
+    assert len(calls) == 6 + 1
+    assert all(row["prompts"] == 6 and row["half_sample_disagreement"] > 0 for row in trials)
+
+
+def test_the_coda_lens_ranks_both_answers_as_a_stopped_run_does(random_huginn, bench):
+    trials, case = lens.measure(bench(Unrolled(random_huginn, 3)), CASES, None), CASES[3]
+    (trial,) = select(trials, pair=case.pair.key, lens="coda", step=1)
+    state = initial_states(random_huginn, 9, [case.seed])
+    for side, ids in enumerate((case.recipient, case.donor)):
+        order = random_huginn(torch.tensor([ids]), 2, state)[0, -1].argsort(descending=True).tolist()
+        assert trial["answer_ranks"][side] == order.index(case.tokens[side]) + 1
+        assert trial["control_ranks"][side] == order.index(case.tokens[1 - side]) + 1
+
+
+def test_a_flat_readout_ranks_nothing_first():
+    assert ranks(torch.zeros(1, 5), torch.tensor([[2]])).item() == 5
+
+
+def test_convergence_is_measured_against_the_final_output(random_huginn, bench):
+    trials, case = depth.measure(bench(Unrolled(random_huginn, 3)), CASES, draws=2), CASES[1]
+    state = initial_states(random_huginn, 9, [case.seed])
+    early, final = (
+        random_huginn(torch.tensor([case.recipient]), n, state)[0, -1].softmax(-1) for n in (1, 3)
+    )
+    first, _, last = select(trials, kind="convergence", pair=case.pair.key)
+    assert first["kl"] == pytest.approx(stats.entropy(final, early), rel=1e-2)
+    assert last["kl"] == 0 < last["kl_floor"]
+
+
+def test_edits_add_the_donors_direction_and_remove_the_recipients():
+    state, directions = torch.tensor([[3.0, 4, 0]]), torch.tensor([[[2.0, 0, 0], [0, 0, 7]]])
+    assert edit.displacement(state, directions, edit.Edit("add", 0, 0.5)).tolist() == [[0, 0, 2.5]]
+    assert edit.displacement(state, directions, edit.Edit("remove", 0, 1)).tolist() == [[-3, 0, 0]]
+
+
+def conflicts(lasts, depth=6):
+    """Trials of pairs whose state wins through `lasts[pair]` recurrences."""
+    return [
+        {"kind": "intervention", "pair": pair, "jointly_correct": True, "arm": arm}
+        | {"step": step, "remaining": depth - step}
+        | {"outcome": whose["state" if step and depth - step <= last else "input"]}
+        for pair, last in enumerate(lasts)
+        for arm, whose in {
+            "state": {"state": "donor", "input": "recipient"},
+            "injection": {"state": "recipient", "input": "donor"},
+        }.items()
+        for step in range(depth)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("lasts", "follows", "memory", "censored"),
+    [([0, 1, 2, 2] * 3, "input", 1.25, 0), ([4, 9] * 6, "state", 4.5, 6), ([1, 2], "undecided", 1.5, 0)],
+)
+def test_the_headline_recovers_a_known_memory(lasts, follows, memory, censored):
+    section, summary = headline.section(conflicts(lasts))
+    assert (summary["follows"], summary["memory"]) == (follows, memory)
+    assert summary["memory_low"] < memory < summary["memory_high"]
+    assert section.tables["memory"][-1]["censored"] == censored
+    assert ("lower bound" in section.text) == bool(censored)
+
+
+def test_without_jointly_correct_pairs_there_is_no_headline():
+    section, summary = headline.section([row | {"jointly_correct": False} for row in conflicts([1])])
+    assert summary["memory"] is None and "No pair is jointly correct" in section.text

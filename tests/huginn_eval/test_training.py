@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import huginn_eval
+from huginn_eval import programs
+from huginn_eval.comparison import compare
+from huginn_eval.learner import HuginnLearner, Registers, depth_at, truncated_logits, untrained
+from huginn_eval.settings import MatchedSettings, TrainSettings
+from huginn_eval.tokens import Prompter
+from huginn_eval.training import train
+from rlt.runs.results import select
+
+TINY = {"width": 8, "heads": 2, "mlp_width": 8, "steps": 6, "validate_every": 2, "batch_size": 8, "warmup": 0}
+
+
+@pytest.fixture
+def trained(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlt.runs.run.export", lambda results: None)
+    monkeypatch.setattr("huginn_eval.training.TEST_PROGRAMS", 16)
+
+    def run(out, **options):
+        results = train(TrainSettings(**TINY | options, out=str(tmp_path / out), logger="none"))
+        return results, load_file(results.folder / "model.safetensors")
+
+    return run
+
+
+def register(text):
+    value = 0
+    for word in text.split():
+        value = (-value if word == "neg" else value + int(word)) % 5
+    return str(value)
+
+
+def test_minimal_pairs_are_right_held_out_and_changed_anywhere():
+    pairs, places = programs.register_pairs("test", 200, 8, seed=0), set()
+    batches = [Registers(TrainSettings()).batch(step)[0] for step in range(200)]
+    seen = {programs.TASK.text(row[1:]) for batch in batches for row in batch.tolist()}
+    for pair in pairs:
+        assert (register(pair.recipient), register(pair.donor)) == (pair.recipient_answer, pair.donor_answer)
+        assert not {pair.recipient, pair.donor} & seen
+        (place,) = np.flatnonzero(np.array(pair.recipient.split()) != pair.donor.split())
+        places.add(place)
+    assert len(pairs) == 200 and places == set(range(7))
+    assert programs.register_pairs("test", 20, 8, seed=0) == pairs[:20]
+
+
+def test_training_and_the_tokenizer_agree_on_every_prefix():
+    tokens, targets, _ = Registers(TrainSettings()).batch(0)
+    prompter, words = Prompter(programs.tokenizer()), programs.TASK.text(tokens[0, 1:]).split()
+    assert prompter.prompt(" ".join(words)) == tokens[0].tolist()
+    assert prompter.decode(targets[0].tolist()).split() == [
+        register(" ".join(words[: i + 1])) for i in range(8)
+    ]
+
+
+def test_depth_is_random_with_the_stated_mean():
+    depths = [depth_at(step, TrainSettings()) for step in range(2000)]
+    assert min(depths) == 3 and max(depths) > 8 and np.mean(depths) == pytest.approx(5, abs=0.15)
+
+
+@pytest.mark.parametrize(("depth", "reached"), [(2, True), (3, False)])
+def test_gradients_stop_before_the_last_recurrences(depth, reached):
+    settings = TrainSettings(**TINY)
+    model, (tokens, _, state) = untrained(settings), Registers(settings).batch(0)
+    logits = truncated_logits(model, tokens, state.requires_grad_(), depth, backprop=2)
+    logits.square().sum().backward()
+    assert_close(logits, model(tokens, depth, state))
+    assert (state.grad is not None) == reached
+    assert all(parameter.grad.any() for parameter in model.parameters())
+
+
+def test_training_resumes_tensor_for_tensor_into_a_loadable_folder(trained, monkeypatch):
+    results, whole = trained("whole")
+    real, steps = HuginnLearner.loss, []
+
+    def failing_once(self, batch):
+        steps.append(self.steps_done)
+        if len(steps) == 4:
+            raise OSError("the power went")
+        return real(self, batch)
+
+    monkeypatch.setattr(HuginnLearner, "loss", failing_once)
+    with pytest.raises(OSError, match="power"):
+        trained("resumed")
+    assert_close(trained("resumed")[1], whole, atol=0, rtol=0)
+    assert steps == [0, 1, 2, 3, 2, 3, 4, 5]
+    assert results.summary["passed_gate"] is False
+    assert (
+        sum(p.numel() for p in huginn_eval.load(results.folder).parameters()) == results.summary["parameters"]
+    )
+
+
+def test_the_matched_run_has_the_studys_size_and_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlt.runs.run.export", lambda results: None)
+    results = compare(MatchedSettings(steps=2, batch_size=4, pairs=6, out=str(tmp_path), logger="none"))
+    assert results.summary["parameters"] == pytest.approx(133_000, rel=0.1)
+    assert (results.summary["examples"], results.summary["loop_steps"]) == (8, 8)
+    for arm in ("state", "input"):
+        rows = select(results.tables["interventions"], arm=arm, subset="all", outcome="donor")
+        assert [(row["step"], row["remaining"], row["total"]) for row in rows] == [
+            (k, 8 - k, 6) for k in range(8)
+        ]
+
+
+@pytest.mark.slow
+def test_two_processes_match_one_on_the_joined_batch(trained, command, tmp_path):
+    options = [f"{key}={value}" for key, value in TINY.items()]
+    finished = command("huginn_eval.train", *options, "processes=2", "out=two", "logger=none")
+    assert finished.returncode == 0, finished.stderr
+    assert_close(load_file(tmp_path / "two/model.safetensors"), trained("one")[1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_trains_as_the_cpu_does(trained):
+    assert_close(trained("gpu", device="cuda")[1], trained("cpu")[1], atol=1e-3, rtol=0)
