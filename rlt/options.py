@@ -66,7 +66,7 @@ class Curriculum(Settings):
 
 
 class TrainingRecipe(Recipe):
-    max_steps: Count = 3000
+    max_steps: Count = 1500
     supervise: Literal["final", "prefixes"] = "final"
     warmup: int = Field(0, ge=0)
     validation_programs: Programs = 512
@@ -93,6 +93,7 @@ class ExperimentSettings(RunSettings):
 class EvaluateSettings(ExperimentSettings):
     lengths: Lengths | None = None  # none: 8, 16, 32, 64 and 128, or the nearest that the task has
     programs: Programs = 1024
+    keep: dict[Literal["encoder_kv", "encoder_memory"], Count] = Field(default_factory=dict)  # newest entries
 
 
 class Arm(Settings):
@@ -128,17 +129,34 @@ class ProbeSettings(ExperimentSettings):
 class TraceSettings(ExperimentSettings):
     program: str | None = None  # none: a test program of length 16
     step: Length | None = None  # the value is written after this many tokens; none: half the length
-    value: str | None = None  # none: the next answer after the true one
+    value: str | None = None  # none: any value but the true one
     channel: str = "output_state"
     gate: Share = 0.95
 
 
+class Condition(Settings):
+    """Commands to run for each seed, as `module overrides`. Later ones get the first one's checkpoint."""
+
+    task: str = "register"
+    model: str
+    commands: tuple[str, ...] = Field(min_length=1)
+    seeds: Count | None = None  # at most this many of the study's
+
+
+class Study(Settings):
+    name: Literal["register", "lookup", "generalization", "matched"] = "register"
+    seeds: Annotated[int, Field(ge=1, le=1000)] = 3  # counted from `seed`
+    only: tuple[str, ...] = ()  # the conditions to run; empty: all
+    extra: dict[str, str] = Field(default_factory=dict)  # more overrides, by module with `_` for `.`
+    conditions: dict[str, Condition] = Field(default_factory=dict)
+
+
 class StudySettings(RunSettings):
-    study: dict[str, Any] = Field(default_factory=dict)
-    jobs: Count | None = None  # runs side by side; none: one for each core
+    study: Study = Study()
+    jobs: Count | None = None  # runs side by side; none: one for each core, or one on a GPU
 
 
 class ReportSettings(Settings):
-    run: str = "???"
+    run: str | None = None
     logger: Literal["wandb", "none"] = "none"
     analyses: dict[str, str] = Field(default_factory=dict)

@@ -1,23 +1,50 @@
 """`rlt.evaluate`: final-answer accuracy by length, on the test stream."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from rlt.causal.rates import in_words, rate_table
-from rlt.checkpoint import Checkpoint
-from rlt.mechanism.subject import experiment, lengths_for, open_subject
-from rlt.options import EvaluateSettings
+from rlt.checkpoint import Checkpoint, build
+from rlt.mechanism.subject import experiment, lengths_for, open_subject, require_channels
+from rlt.options import Architecture, EvaluateSettings
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
-from rlt.runs.results import Report, Results, Section, select
+from rlt.runs.results import Report, Results, Section, select, without_kind
 from rlt.runs.run import Run
 
 
 def evaluate(settings: EvaluateSettings, own: Checkpoint | None = None) -> Results:
     subject = open_subject(settings, own)
+    if settings.keep:
+        subject = _forgetful(subject, settings.keep)
     lengths = lengths_for(subject, settings.lengths, (8, 16, 32, 64, 128))
-    return experiment("evaluate", settings, subject, partial(measure, subject, lengths, settings.programs, settings.seed), analyse)
+    kept = ", ".join(f"{count} of {name}" for name, count in settings.keep.items()) or "everything"
+
+    def tests(run: Run) -> list[Row]:
+        return [
+            *measure(subject, lengths, settings.programs, settings.seed, run),
+            {"kind": "kept", "kept": kept},
+        ]
+
+    return experiment("evaluate", settings, subject, tests, analyse)
+
+
+def _forgetful(subject: Checkpoint, keep: Mapping[Any, int]) -> Checkpoint:
+    """The same weights, with all but the newest entries of some channels removed at every token."""
+    require_channels(subject, keep)
+    config, task = subject.model.config, subject.task
+    assert isinstance(config, Architecture)
+    fields = {"encoder_kv": "encoder_window", "encoder_memory": "memory_window"}
+    windows = {
+        fields[name]: min(count + 1, getattr(config, fields[name]) or count + 1)
+        for name, count in keep.items()
+    }
+    model = build(config.model_copy(update=windows), task)
+    model.load_state_dict(subject.model.state_dict())
+    return replace(subject, model=model.to(subject.device))
 
 
 def measure(subject: Checkpoint, lengths: Sequence[int], count: int, seed: int, run: Run) -> list[Row]:
@@ -58,4 +85,6 @@ def at_longest(tests: Section) -> str:
 def analyse(trials: list[Row]) -> Report:
     (about,), tests = select(trials, kind="subject"), section(trials)
     title = f"Accuracy of {about['checkpoint']} on {about['task']}"
-    return Report(title, at_longest(tests), summary(tests), [tests], tests.tables["accuracy"])
+    (kept,) = without_kind(trials, "kept")
+    finding = at_longest(tests) + ("" if kept["kept"] == "everything" else f" Entries kept: {kept['kept']}.")
+    return Report(title, finding, summary(tests) | kept, [tests], tests.tables["accuracy"])

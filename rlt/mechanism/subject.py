@@ -1,12 +1,18 @@
 """What every experiment starts with: the model that it studies, and a run named after it."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
+import numpy as np
+import torch
+
+from rlt.causal.rates import in_words
 from rlt.checkpoint import Checkpoint, load
+from rlt.models.recurrent import channels
 from rlt.options import ExperimentSettings
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
-from rlt.runs.results import Results
+from rlt.runs.results import Results, percent
 from rlt.runs.run import Analysis, Run, execute
 from rlt.tasks import import_plugin
 
@@ -15,6 +21,34 @@ def open_subject(settings: ExperimentSettings, own: Checkpoint | None) -> Checkp
     """The user's own model if there is one, and otherwise the one that the settings name."""
     import_plugin(settings.plugin)
     return own or load(settings.checkpoint, settings.device)
+
+
+@torch.no_grad()
+def first_state(subject: Checkpoint) -> Any:
+    """The state after the start token, which shows what the model carries."""
+    return subject.model.step(
+        subject.model.initial_state(1), subject.tokens(np.empty((1, 0), dtype=np.int64))
+    )[1]
+
+
+def channel_names(subject: Checkpoint) -> list[str]:
+    return list(channels(first_state(subject)))
+
+
+def require_channels(subject: Checkpoint, wanted: Iterable[str], known: list[str] | None = None) -> None:
+    known = known or channel_names(subject)
+    if missing := [name for name in wanted if name not in known]:
+        raise ValueError(f"{subject.name} has no channel {missing[0]!r}; it has {', '.join(known)}")
+
+
+def gate_failure(about: Row, accuracy: Row, gate: float, length: int) -> str | None:
+    """The finding for a model that does not solve its task, or None for one that does."""
+    if accuracy["rate"] >= gate:
+        return None
+    return (
+        f"{about['checkpoint']} fails the capability gate of {percent(gate)}: at length {length} it solves "
+        f"{in_words(accuracy)} of its programs, so no conclusion is drawn."
+    )
 
 
 def lengths_for(subject: Checkpoint, given: Iterable[int] | None, usual: Iterable[int]) -> list[int]:
@@ -26,10 +60,19 @@ def lengths_for(subject: Checkpoint, given: Iterable[int] | None, usual: Iterabl
 
 
 def experiment(
-    name: str, settings: ExperimentSettings, subject: Checkpoint, measure: Callable[[Run], list[Row]], analyse: Analysis
+    name: str,
+    settings: ExperimentSettings,
+    subject: Checkpoint,
+    measure: Callable[[Run], list[Row]],
+    analyse: Analysis,
 ) -> Results:
     task = subject.task
-    about = {"kind": "subject", "checkpoint": subject.name, "task": task.name, "chance": 1 / len(task.answers)}
+    about = {
+        "kind": "subject",
+        "checkpoint": subject.name,
+        "task": task.name,
+        "gate": getattr(settings, "gate", None),
+    }
     shape = [type(subject.model).__qualname__, subject.about.get("architecture"), task.name, task.options]
     return execute(
         f"rlt.{name}",

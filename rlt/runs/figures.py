@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from rlt.runs.files import Row
-from rlt.runs.results import group
+from rlt.runs.results import group, percent
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
@@ -119,7 +119,7 @@ def outcome_bars(rows: Sequence[Row], label: str = "arm", panel: str | None = No
             bars = axes.barh(
                 places, shares, left=filled[places], color=colour, label=f"{key['outcome']} answer"
             )
-            counts = [f"{row['count']}/{row['total']}" if (row["rate"] or 0) >= 0.25 else "" for row in parts]
+            counts = [_share(row) if (row["rate"] or 0) >= 0.25 else "" for row in parts]
             ink = "black" if key["outcome"] == "other" else "white"
             axes.bar_label(bars, counts, label_type="center", color=ink, fontsize=8)
             filled[places] += np.nan_to_num(shares)
@@ -163,6 +163,10 @@ def heat_map(
         percentages = PercentFormatter(1) if value == "rate" else None
         figure.colorbar(images[0], ax=figure.axes, label=label or value, format=percentages)
     return figure
+
+
+def _share(row: Row) -> str:
+    return f"{row['count']}/{row['total']}" if "count" in row else percent(row["rate"])
 
 
 def _column(rows: Sequence[Row], key: str) -> np.ndarray:

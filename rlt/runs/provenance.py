@@ -14,6 +14,12 @@ import torch
 import rlt
 from rlt.runs.files import Row
 
+OPEN_GROUPS = (
+    "task.options.",
+    "keep.",
+    "extra_arms.",
+    "study.",
+)  # their keys are the user's, not the schema's
 LIBRARIES = ("torch", "lightning", "transformers", "numpy", "numba", "scikit-learn", "scipy")
 
 
@@ -39,7 +45,7 @@ def overrides(config: Row, prefix: str = "") -> list[str]:
         if isinstance(value, dict):
             found += overrides(value, f"{prefix}{key}.")
         else:
-            force = "++" * prefix.endswith("options.")  # a task's options are in no preset
+            force = "++" * prefix.startswith(OPEN_GROUPS)
             found.append(f"{force}{prefix}{key}={_literal(value)}")
     return found
 

@@ -102,6 +102,6 @@ def percent(share: float | None) -> str:
 def cell(column: str, value: Any) -> str:
     if value is None:
         return "\N{EN DASH}"
-    if column == "rate":
+    if column == "rate" or column.endswith("_rate"):
         return percent(value)
     return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -29,7 +29,7 @@ from rlt.settings import RunSettings
 
 Analysis = Callable[[list[Row]], Report]
 
-PLACEMENT = {"out", "logger", "device"}  # where a run happens is not part of what it is
+PLACEMENT = {"out", "logger", "device", "jobs"}  # where a run happens is not part of what it is
 OUR_FILES = ("config.yaml", "results.json", "trials.jsonl", "report.html", "model.safetensors", "config.json")
 
 

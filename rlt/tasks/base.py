@@ -57,6 +57,10 @@ class Task:
         """What should stand at this position, if this symbol may not."""
         return None
 
+    def hybrids(self, recipient: Programs, donor: Programs, read: int) -> dict[str, np.ndarray]:
+        """Final answers, by name, for a state that is only partly the donor's after `read` tokens."""
+        return {}
+
     @property
     def options(self) -> dict[str, Any]:
         """The constructor's arguments, which a subclass keeps under the same names."""

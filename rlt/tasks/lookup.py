@@ -32,9 +32,15 @@ class Lookup(Task):
         return np.hstack([table, np.where(rng.random(shape) < 0.5, reads, plain)])
 
     def solve(self, programs: Programs) -> Programs:
-        return np.pad(self.execute(programs, programs[:, self.keys :], 0), ((0, 0), (self.keys, 0)))
+        return np.pad(self._execute(programs, programs[:, self.keys :], 0), ((0, 0), (self.keys, 0)))
 
-    def execute(self, tables: Programs, operations: Programs, register: np.ndarray | int) -> Programs:
+    def hybrids(self, recipient: Programs, donor: Programs, read: int) -> dict[str, np.ndarray]:
+        def finish(register: Programs, table: Programs) -> np.ndarray:
+            return self._execute(table, recipient[:, read:], self.solve(register[:, :read])[:, -1])[:, -1]
+
+        return {"donor_register": finish(donor, recipient), "donor_table": finish(recipient, donor)}
+
+    def _execute(self, tables: Programs, operations: Programs, register: np.ndarray | int) -> Programs:
         """The register after each operation, from a given value and with the tables of other programs."""
         table = (tables[:, : self.keys] - self._first_binding) % 5
         values, value = np.empty_like(operations), np.broadcast_to(register, len(operations))

@@ -35,6 +35,7 @@ def train(settings: TrainSettings) -> Results:
             "examples": history[-1]["step"] * settings.training.batch_size,
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
             "passed_gate": history[-1]["passed_gate"],
+            "supervision": f"the answer after {'the last' if settings.training.supervise == 'final' else 'every'} token",
             "gate": settings.training.gate,
             "longest": longest,
         }
@@ -42,7 +43,11 @@ def train(settings: TrainSettings) -> Results:
         run.hashes["weights"] = fingerprint(model.state_dict())
         trained = checkpoint.Checkpoint(model.to(settings.device), task)
         tests = accuracy.measure(trained, lengths, settings.programs, settings.seed, run)
-        return [*tests, *history, {"kind": "training", "model": settings.model.kind, "task": task.name} | outcome]
+        return [
+            *tests,
+            *history,
+            {"kind": "training", "model": settings.model.kind, "task": task.name} | outcome,
+        ]
 
     label = f"{task.name}-{settings.model.kind}-{settings.curriculum.name}"
     return execute("rlt.train", settings, measure, analyse, label=label, root="checkpoints/local")
@@ -59,7 +64,11 @@ def analyse(trials: list[Row]) -> Report:
     )
     curves = [
         {"step": row["step"], "curve": name, "value": row[key]}
-        for key, name in (("loss", "training loss"), ("accuracy", "validation accuracy"), ("length", "longest length"))
+        for key, name in (
+            ("loss", "training loss"),
+            ("accuracy", "validation accuracy"),
+            ("length", "longest length"),
+        )
         for row in history
     ]
     training = Section(
@@ -69,4 +78,6 @@ def analyse(trials: list[Row]) -> Report:
         {"history": history},
     )
     title = f"Training: {about['model']} on {about['task']}"
-    return Report(title, finding, about | accuracy.summary(tests), [tests, training], tests.tables["accuracy"])
+    return Report(
+        title, finding, about | accuracy.summary(tests), [tests, training], tests.tables["accuracy"]
+    )

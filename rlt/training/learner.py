@@ -20,7 +20,9 @@ class TaskLearner(Learner):
         super().__init__(model, data.recipe, data.recipe.max_steps)
         self.data = data
         classes = len(data.task.answers)
-        self.accuracy = MulticlassAccuracy(classes, average="micro", validate_args=False, sync_on_compute=False)
+        self.accuracy = MulticlassAccuracy(
+            classes, average="micro", validate_args=False, sync_on_compute=False
+        )
 
     @property
     def last_step(self) -> int:
@@ -28,7 +30,10 @@ class TaskLearner(Learner):
         return min(passed + self.recipe.anneal, self.max_steps)
 
     def learning_rate(self, step: int) -> float:
-        rise, fall = (step + 1) / (self.recipe.warmup + 1), (self.last_step - step) / max(1, self.recipe.anneal)
+        rise, fall = (
+            (step + 1) / (self.recipe.warmup + 1),
+            (self.last_step - step) / max(1, self.recipe.anneal),
+        )
         return self.recipe.learning_rate * max(0, min(1, rise, fall))
 
     def loss(self, batch: Batch) -> Tensor:

@@ -28,7 +28,9 @@ def scan(
 ) -> tuple[Tensor, list[Tensor]] | None:
     """What the plain scan gives, or None where the kernels do not take these tensors."""
     batch, length, _ = inputs.shape
-    if not batch or not all(fusable(one) and one.ndim == 3 and len(one) == batch for one in (inputs, *histories)):
+    if not batch or not all(
+        fusable(one) and one.ndim == 3 and len(one) == batch for one in (inputs, *histories)
+    ):
         return None
     tape = Tape(length)
     first, *pasts = (Past(tape, index, one.shape[2]) for index, one in enumerate((inputs, *histories)))
@@ -41,7 +43,10 @@ def scan(
     tensors = (inputs, *histories, inputs.new_empty(batch, 0, output.width), *tape.weights)
     training = torch.is_grad_enabled() and any(one.requires_grad for one in tensors)
     *buffers, outputs = _Scan.apply(tape, position, chunk, training, *tensors)
-    starts = [0 if past.kept is None else max(0, one.shape[1] - past.kept) for past, one in zip(carried, buffers, strict=True)]
+    starts = [
+        0 if past.kept is None else max(0, one.shape[1] - past.kept)
+        for past, one in zip(carried, buffers, strict=True)
+    ]
     return outputs, [one[:, start:] for one, start in zip(buffers, starts, strict=True)]
 
 

@@ -29,7 +29,9 @@ BLOCK = 4  # rows of a matmul that share each loaded weight; buffers have room f
 
 def _panels(lanes: int, read: Any, write: Any, fill: Any) -> Any:
     @kernel
-    def multiply(c: int, onto: int, a: int, down: int, across: int, b: int, m: int, n: int, k: int, first: int) -> None:
+    def multiply(
+        c: int, onto: int, a: int, down: int, across: int, b: int, m: int, n: int, k: int, first: int
+    ) -> None:
         for column in range(first, n - lanes + 1, lanes):
             for row in range(0, m, BLOCK):
                 at = row * n + column
@@ -117,7 +119,9 @@ def rms_norm(y: int, x: int, gain: int, eps: float, rows: int, width: int) -> No
 
 
 @kernel
-def rms_norm_backward(dy: int, y: int, dx: int, x: int, dgain: int, gain: int, eps: float, rows: int, width: int) -> None:
+def rms_norm_backward(
+    dy: int, y: int, dx: int, x: int, dgain: int, gain: int, eps: float, rows: int, width: int
+) -> None:
     for row in range(0, rows * width, width):
         scale = _inverse_rms(x + row, width, eps)
         along = _dot(dy + row, y + row, width) / np.float32(width)

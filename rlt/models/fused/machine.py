@@ -77,7 +77,9 @@ def _forward(tape: Any, histories: Any, job: Any, row: int, t: int, frame: int, 
 
 
 @kernel
-def _backward(tape: Any, histories: Any, job: Any, row: int, t: int, frame: int, dframe: int, gradients: int) -> None:
+def _backward(
+    tape: Any, histories: Any, job: Any, row: int, t: int, frame: int, dframe: int, gradients: int
+) -> None:
     rows, tile, one = min(job.tile, job.batch - row), job.tile, np.int64(1)
     kernels.clear(dframe, job.frame)
     for index in range(len(tape) - 1, -1, -1):
@@ -96,17 +98,23 @@ def _backward(tape: Any, histories: Any, job: Any, row: int, t: int, frame: int,
         elif code == WRITE:
             kernels.add(dx, inner, history.gradient + offset, stride, rows, inner)
         elif code == NORM:
-            kernels.rms_norm_backward(dy, frame + y, dx, frame + x, dweight, op.weight, op.number, rows, width)
+            kernels.rms_norm_backward(
+                dy, frame + y, dx, frame + x, dweight, op.weight, op.number, rows, width
+            )
         elif code == SWIGLU:
             kernels.swiglu_backward(dy, dx, frame + x, rows, width)
         elif code == GATED_ADD:
             dvalue, value, dgate, gate = dframe + second, frame + second, dframe + third, frame + third
-            kernels.gated_add_backward(dy, dx, dvalue, value, dgate, gate, dweight, op.weight, op.number, rows, width)
+            kernels.gated_add_backward(
+                dy, dx, dvalue, value, dgate, gate, dweight, op.weight, op.number, rows, width
+            )
         elif code == ROPE:
             kernels.rope_backward(dy, dx, op.table + 2 * width * t, rows, width)
         else:
             dkeys, keys, scores = history.gradient + offset, history.address + offset, dframe + job.frame
-            attention.attend_backward(dy, dx, frame + x, dkeys, keys, stride, count, op.heads, scores, rows, width)
+            attention.attend_backward(
+                dy, dx, frame + x, dkeys, keys, stride, count, op.heads, scores, rows, width
+            )
 
 
 def _entry_points(sources: str) -> tuple[Callable, Callable]:
@@ -119,7 +127,9 @@ def _entry_points(sources: str) -> tuple[Callable, Callable]:
             scratch = job.scratch + group * job.room
             for row in range(group * job.tile, job.batch, job.groups * job.tile):
                 for t in range(job.length):
-                    frame = job.frames + (row // job.tile * job.length + t) * job.frame if job.frames else scratch
+                    frame = (
+                        job.frames + (row // job.tile * job.length + t) * job.frame if job.frames else scratch
+                    )
                     _forward(tape, histories, job, row, t, frame, scratch + job.frame)
         return sources
 

@@ -70,7 +70,9 @@ def _memory(kind: Vector) -> tuple[Any, Any, Any]:
         builder.store(value, _pointer(builder, address, kind.llvm), align=4)
 
     return (
-        _operation(kind, types.intp)(lambda b, at: b.load(_pointer(b, at, kind.llvm), align=4, typ=kind.llvm)),
+        _operation(kind, types.intp)(
+            lambda b, at: b.load(_pointer(b, at, kind.llvm), align=4, typ=kind.llvm)
+        ),
         _operation(types.void, types.intp, kind)(write),
         _operation(kind, types.float32)(lambda b, value: _splat(b, value, kind.lanes)),
     )
@@ -78,7 +80,9 @@ def _memory(kind: Vector) -> tuple[Any, Any, Any]:
 
 load, store, splat = _memory(NARROW)
 load_panel, store_panel, splat_panel = _memory(WIDE)
-scalar = _operation(types.float32, types.intp)(lambda b, at: b.load(_pointer(b, at, FLOAT), align=4, typ=FLOAT))
+scalar = _operation(types.float32, types.intp)(
+    lambda b, at: b.load(_pointer(b, at, FLOAT), align=4, typ=FLOAT)
+)
 
 
 def _arithmetic(operators: tuple[Any, ...], instruction: str) -> None:
@@ -90,7 +94,9 @@ def _arithmetic(operators: tuple[Any, ...], instruction: str) -> None:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         lanes = signature.return_type.lanes
         operands = [
-            value if isinstance(kind, Vector) else _splat(builder, context.cast(builder, value, kind, types.float32), lanes)
+            value
+            if isinstance(kind, Vector)
+            else _splat(builder, context.cast(builder, value, kind, types.float32), lanes)
             for value, kind in zip(values, signature.args, strict=True)
         ]
         return getattr(builder, instruction)(*operands, flags=("contract",))
@@ -162,7 +168,9 @@ def exp(builder: Any, x: Any) -> Any:
     shift = constant(1.5 * 2**23 + 127)  # adding it leaves n + 127, the bits of 2^n, at the mantissa's end
     shifted = fma(x, constant(1.4426950408889634), shift)
     n = builder.fsub(shifted, shift)
-    rest = fma(n, constant(2.12194440e-4), fma(n, constant(-0.693359375), x))  # x - n ln 2, in two exact parts
+    rest = fma(
+        n, constant(2.12194440e-4), fma(n, constant(-0.693359375), x)
+    )  # x - n ln 2, in two exact parts
     series = constant(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):
         series = fma(series, rest, constant(1 / factorial))

@@ -1,0 +1,16 @@
+defaults:
+  - command
+  - report_defaults
+  - _self_
+
+hydra:
+  help:
+    header: Rebuild a run's tables, figures and report from its trials.jsonl; logger=wandb also logs it.
+
+analyses:
+  rlt_train: rlt.training.job:analyse
+  rlt_evaluate: rlt.mechanism.accuracy:analyse
+  rlt_intervene: rlt.mechanism.intervention_report:analyse
+  rlt_probe: rlt.mechanism.probing:analyse
+  rlt_trace: rlt.mechanism.tracing:analyse
+  rlt_study: rlt.studies.runner:analyse

@@ -1,0 +1,133 @@
+"""From the trials of `rlt.intervene` to its tables, figures and finding."""
+
+from itertools import combinations
+
+from rlt.causal.outcomes import difference_table, intervention_table
+from rlt.causal.rates import in_words, rate_table
+from rlt.mechanism.interchange import CHECKED
+from rlt.mechanism.subject import gate_failure
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.results import Report, Section, percent, select
+
+SITE = ("length", "step", "arm")
+
+
+def analyse(trials: list[Row]) -> Report:
+    (about,), swaps = select(trials, kind="subject"), select(trials, kind="swap")
+    tested = {
+        row["arm"]: row["channels"]
+        for row in select(trials, kind="arm", source="donor")
+        if row["arm"] not in CHECKED
+    }
+    table = intervention_table(swaps, SITE)
+    baseline = rate_table(select(swaps, arm="identity"), ["length"], "recipient_correct")
+    main = baseline[(len(baseline) - 1) // 2]
+    failure = gate_failure(about, main, about["gate"], main["length"])
+    subset = "all" if failure else "jointly_correct"
+    pairs = "all pairs" if failure else "the jointly correct pairs"
+    sections = [
+        Section(
+            "Whose answer comes out",
+            "After `step` tokens, an arm replaces some of the recipient's channels with those of a donor that "
+            "has another register. The recipient's remaining tokens follow. A pair is jointly correct if the "
+            f"model solves both the recipient's program and the mixed one. The figure shows {pairs}; the "
+            "table also has exact 95% intervals.",
+            {"interventions": figures.outcome_bars(select(table, subset=subset), panel="length")},
+            {"interventions": table, "baseline": baseline},
+        ),
+        Section(
+            "Differences between arms",
+            "The difference in donor answers on the same pairs, with a paired bootstrap 95% interval. "
+            "Where every pair gives the same difference, the interval has no width.",
+            tables={"differences": difference_table(swaps, SITE[:2], combinations([*tested, "identity"], 2))},
+        ),
+    ]
+    crossed = _crossed(swaps)
+    if crossed:
+        text = "The two hybrids take only the register, or only the table, from the donor. All four answers differ."
+        figure = figures.outcome_bars(select(crossed, subset=subset), panel="length")
+        sections.insert(0, Section("Register and table", text, {"crossed": figure}, {"crossed": crossed}))
+    sections += _positions(select(trials, kind="position"), subset, pairs) + _controls(
+        select(trials, kind="control"), subset
+    )
+
+    here = select(table, length=main["length"], subset=subset)
+    summary = {
+        "length": main["length"],
+        "baseline_accuracy": main["rate"],
+        "passed_gate": not failure,
+        "carrier": None,
+    }
+    if failure:
+        finding = failure
+    elif crossed:
+        finding = _crossed_finding(select(crossed, length=main["length"], subset=subset), tested)
+    else:
+        summary["carrier"], finding = _finding(select(here, outcome="donor"), tested)
+    if not failure:
+        finding = f"At length {main['length']}, {finding} Baseline accuracy is {in_words(main)}."
+        if weak := [str(row["length"]) for row in baseline if row["rate"] < about["gate"]]:
+            finding += f" The model fails the gate at length {', '.join(weak)}, where no conclusion is drawn."
+    summary |= {f"donor_rate/{row['arm']}": row["rate"] for row in select(here, outcome="donor")}
+    headline = [
+        {key: value for key, value in row.items() if key != "note"} for row in select(here, outcome="donor")
+    ]
+    return Report(
+        f"What carries the register in {about['checkpoint']}?", finding, summary, sections, headline
+    )
+
+
+def _finding(donor_rows: list[Row], tested: dict[str, list[str]]) -> tuple[str | None, str]:
+    """An arm carries the register if its interval lies above one half. The one with fewest channels is named."""
+    rows = {row["arm"]: row for row in donor_rows if row["arm"] in tested}
+    enough = [arm for arm, row in rows.items() if row["total"] and row["low"] > 0.5]
+    carrier = min(enough, key=lambda arm: (len(tested[arm]), -rows[arm]["rate"]), default=None)
+    others = [arm for arm in rows if carrier is None or not set(tested[carrier]) <= set(tested[arm])]
+    rest = ", ".join(f"{arm} {percent(rows[arm]['rate'])}" for arm in others)
+    if carrier is None:
+        return (
+            None,
+            f"no arm short of all channels moves most answers to the donor's ({rest or 'none was tested'}).",
+        )
+    sentence = (
+        f"{carrier} carries the register: swapping it gives the donor's answer in {in_words(rows[carrier])} "
+        "of the jointly correct pairs."
+    )
+    return carrier, sentence + (f" The arms without it give: {rest}." if rest else "")
+
+
+def _crossed(swaps: list[Row]) -> list[Row]:
+    rows = [row | {"outcome": row["whose"]} for row in swaps if "whose" in row]
+    return intervention_table(rows, SITE, ("recipient", "donor", "donor_register", "donor_table", "other"))
+
+
+def _crossed_finding(rows: list[Row], tested: dict[str, list[str]]) -> str:
+    def commonest(arm: str) -> str:
+        row = max(select(rows, arm=arm), key=lambda row: row["count"])
+        return f"{arm} gives {row['outcome']} ({row['count']}/{row['total']})"
+
+    return f"the commonest answer of each arm is: {'; '.join(map(commonest, tested))}."
+
+
+def _positions(trials: list[Row], subset: str, pairs: str) -> list[Section]:
+    if not trials:
+        return []
+    table = intervention_table(trials, SITE)
+    figure = figures.heat_map(
+        select(table, subset=subset, outcome="donor"), "step", "arm", label="donor answers"
+    )
+    text = f"Each channel after each token, at length {trials[0]['length']}, over {pairs}. Each step has its own pairs."
+    return [Section("Every channel at every position", text, {"positions": figure}, {"positions": table})]
+
+
+def _controls(trials: list[Row], subset: str) -> list[Section]:
+    if not trials:
+        return []
+    table = intervention_table(trials, SITE, ("recipient", "other"))
+    text = (
+        "A same-register donor changes the prefix but not the value, so it should change nothing. The mean "
+        "over calibration programs, and noise with the recipient's norm, remove what a channel holds."
+    )
+    figure = figures.outcome_bars(select(table, subset=subset))
+    return [Section("Controls", text, {"controls": figure}, {"controls": table})]

@@ -1,0 +1,135 @@
+"""Recipients and natural donors, drawn so that every answer which an interchange can give is distinct."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rlt.seeding import generator
+from rlt.tasks import Programs, Task
+from rlt.tasks.base import BLOCK
+
+SPLITS = ("calibration", "validation", "test")
+ROUNDS = 4096  # of rejection sampling; a same-register donor in S5 takes 120 on average
+PATIENCE = 16  # rounds before a recipient is redrawn: a suffix such as `* 0` may allow no donor
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """A donor is its own prefix of `step` tokens, then the recipient's suffix: the mixed program."""
+
+    task: Task
+    step: int
+    recipient: Programs
+    donor: Programs
+    ids: np.ndarray
+
+    @property
+    def length(self) -> int:
+        return self.recipient.shape[1] - self.task.preamble
+
+    @property
+    def read(self) -> int:
+        """Tokens of the program that come before the site."""
+        return self.task.preamble + self.step
+
+    def expected(self) -> dict[str, np.ndarray]:
+        whole = {
+            "recipient": self.task.solve(self.recipient)[:, -1],
+            "donor": self.task.solve(self.donor)[:, -1],
+        }
+        return whole | self.task.hybrids(self.recipient, self.donor, self.read)
+
+    def take(self, rows: slice | np.ndarray) -> "Pairs":
+        return replace(self, recipient=self.recipient[rows], donor=self.donor[rows], ids=self.ids[rows])
+
+    def batches(self, rows: int) -> Iterator["Pairs"]:
+        return (self.take(slice(start, start + rows)) for start in range(0, len(self.ids), rows))
+
+
+def draw_pairs(task: Task, count: int, length: int, step: int, seed: int, stream: str = "test") -> Pairs:
+    """Pairs whose registers differ at `step`. Pair i is the same however many are drawn."""
+    if not 1 <= step < length:
+        raise ValueError(
+            f"a site needs tokens on both sides, so step {step} does not exist at length {length}"
+        )
+    blocks = []
+    for block in range(-(-count // BLOCK)):
+        rng = generator(seed, stream, "pairs", length, step, block)
+        recipient = task.sample(rng, BLOCK, length)
+        blocks.append(_with_donors(Pairs(task, step, recipient, recipient.copy(), np.arange(BLOCK)), rng))
+    recipients, donors = (
+        np.concatenate(part)[:count] for part in zip(*((b.recipient, b.donor) for b in blocks), strict=True)
+    )
+    return Pairs(task, step, recipients, donors, np.arange(count))
+
+
+def _with_donors(pairs: Pairs, rng: np.random.Generator) -> Pairs:
+    task, waiting = pairs.task, pairs.ids
+    for attempt in range(1, ROUNDS):
+        if attempt % PATIENCE == 0:
+            pairs.recipient[waiting] = task.sample(rng, len(waiting), pairs.length)
+        pairs.donor[waiting] = splice(
+            task.sample(rng, len(waiting), pairs.length), pairs.recipient[waiting], pairs.read
+        )
+        tried = pairs.take(waiting)
+        answers = np.sort(list(tried.expected().values()), axis=0)
+        distinct = np.diff(answers, axis=0).all(axis=0) & ~_same_register(tried)
+        if not len(waiting := waiting[~distinct]):
+            return pairs
+    raise ValueError(f"no donor at step {pairs.step} of {pairs.length} gives {task.name} distinct answers")
+
+
+def same_register_donors(pairs: Pairs, seed: int) -> Programs:
+    """For each recipient, a mixed program with the same register at the site and the same final answer."""
+    task, donors = pairs.task, []
+    for pair, recipient in zip(pairs.ids, pairs.recipient, strict=True):
+        rng, values = (
+            generator(seed, "same register", pairs.length, pairs.step, pair),
+            task.solve(recipient[None]),
+        )
+        for _ in range(ROUNDS // BLOCK):
+            candidates = splice(task.sample(rng, BLOCK, pairs.length), recipient[None], pairs.read)
+            if len(
+                found := candidates[(task.solve(candidates) == values)[:, [pairs.read - 1, -1]].all(axis=1)]
+            ):
+                donors.append(found[0])
+                break
+        else:
+            raise ValueError(f"no same-register donor turned up for pair {pair}; set controls=false")
+    return np.array(donors)
+
+
+def splice(prefixes: Programs, suffixes: Programs, read: int) -> Programs:
+    return np.where(np.arange(prefixes.shape[1]) < read, prefixes, suffixes)
+
+
+def _same_register(pairs: Pairs) -> np.ndarray:
+    first, second = (pairs.task.solve(one[:, : pairs.read])[:, -1] for one in (pairs.recipient, pairs.donor))
+    return first == second
+
+
+def split_programs(task: Task, count: int, length: int, seed: int, split: str) -> Programs:
+    programs = task.draw(_enough(count), length, seed, split)
+    return programs[_members(programs, count, split)]
+
+
+def split_pairs(task: Task, count: int, length: int, step: int, seed: int, split: str) -> Pairs:
+    pairs = draw_pairs(task, _enough(count), length, step, seed, split)
+    return pairs.take(_members(pairs.recipient, count, split))
+
+
+def _enough(count: int) -> int:
+    return 2 * len(SPLITS) * count + BLOCK
+
+
+def _members(programs: Programs, count: int, split: str) -> np.ndarray:
+    """A program's content decides its split: separate streams alone would share short programs."""
+    homes = np.array([zlib.crc32(program.astype("<i8").tobytes()) for program in programs]) % len(SPLITS)
+    rows = np.flatnonzero(homes == SPLITS.index(split))
+    if len(rows) < count:
+        raise ValueError(
+            f"there are too few different programs to hold out a {split} set; use a greater length"
+        )
+    return rows[:count]

@@ -1,0 +1,66 @@
+"""`study=generalization`: accuracy past the training length, and what makes it fall."""
+
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.results import Report, Section, select
+from rlt.studies.spread import drawn, each_seed, failures, in_words, spread, trainings
+
+# (task, length): the RLT and the Transformer in the README of yifanzhang-pro/recurrent-looped-tranformer,
+# with 26 to 29 million parameters. It gives s5 on validation, which stands here at the training length.
+PUBLISHED = {
+    ("parity", 256): (1.0, 0.501),
+    ("parity", 1024): (None, None),
+    ("s5_swaps", 256): (0.973, 0.009),
+    ("s5_swaps", 512): (0.557, None),
+    ("mod5", 63): (0.934, 0.332),
+    ("mod5", 255): (0.214, 0.204),
+    ("lookup", 64): (None, None),
+    ("s5", 32): (0.025, 0.005),
+}
+DIFFERENCES = (
+    "Our training differs from the paper's. We lengthen programs as validation passes, and supervise the answer after "
+    "every token. The paper's runs took 2,000 steps of 512 examples (5,000 for mod5); the table of trainings gives "
+    "ours. rlt and rlt2 limit attention to a window, as each task's preset says; rlt_unlimited, rlt0 and the "
+    "Transformer see the whole prefix. The recipes were tuned for rlt, and the other models take them as they are."
+)
+
+
+def analyse(trials: list[Row]) -> Report:
+    trained, tests = trainings(trials), select(trials, kind="accuracy", command="rlt.train")
+    table = spread(tests, ["task", "model", "length"])
+    headline = [
+        row | {"paper_rlt_rate": paper[0], "paper_transformer_rate": paper[1]}
+        for (task, length), paper in PUBLISHED.items()
+        for row in select(table, task=task, model="rlt", length=length)
+    ]
+    figure = figures.lines(
+        drawn(table), "length", series="model", panel="task", ylabel="test accuracy", log="x"
+    )
+    text = f"Means over all seeds, failures included; a band is the range over seeds. {DIFFERENCES}"
+    tables = {"accuracy_spread": table, "accuracy": each_seed(tests, ["length"]), "published": headline}
+    sections = [Section("Accuracy by length", text, {"accuracy": figure}, tables), *_causes(trials), trained]
+    results = "; ".join(f"{row['task']} {in_words(row)} at {row['length']:,}" for row in headline)
+    finding = (f"The RLT's mean test accuracy is: {results}. " if headline else "") + failures(trained)
+    summary = {f"{row['task']}/accuracy_at_{row['length']}": row["mean_rate"] for row in headline}
+    return Report("How far past its training length does the RLT hold?", finding, summary, sections, headline)
+
+
+def _causes(trials: list[Row]) -> list[Section]:
+    runs = select(trials, kind="summary", command="rlt.evaluate")
+    kept = {(row["condition"], row["index"]): row["kept"] for row in runs}
+    tests = [
+        row | {"kept": kept[row["condition"], row["index"]]}
+        for row in select(trials, kind="accuracy", command="rlt.evaluate")
+    ]
+    if not tests:
+        return []
+    table = spread(tests, ["task", "kept", "length"])
+    text = (
+        "An RLT trained with unlimited attention is tested with the older entries of one channel, or both, removed "
+        "at every token. The weights do not change. If accuracy comes back, that channel's growth made it fall."
+    )
+    figure = figures.lines(
+        drawn(table), "length", series="kept", panel="task", ylabel="test accuracy", log="x"
+    )
+    tables = {"cause_spread": table, "causes": each_seed(tests, ["kept", "length"])}
+    return [Section("Why accuracy falls with length", text, {"causes": figure}, tables)]

@@ -1,0 +1,60 @@
+"""`study=lookup`: which channel carries the register, and which the table."""
+
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.results import Report, Section, group, select
+from rlt.studies.spread import capable, checks, each_seed, failures, in_words, spread, trainings
+
+SHOWN = ("output_state", "decoder_kv", "encoder_memory", "all_encoder")
+
+
+def analyse(trials: list[Row]) -> Report:
+    trained, tests = trainings(trials), select(trials, kind="accuracy")
+    rows = select(capable(trials, "rlt.intervene"), kind="crossed", subset="jointly_correct")
+    table = spread(rows, ["condition", "length", "arm", "outcome"])
+    headline = [
+        max(members, key=lambda row: row["mean_rate"])
+        for key, members in group(table, ["condition", "length", "arm"])
+        if key["arm"] in SHOWN
+    ]
+    sentences = [
+        f"{key['condition']}: "
+        + "; ".join(f"{row['arm']} gives {row['outcome']} in {in_words(row)}" for row in members)
+        + "."
+        for key, members in group(headline, ["condition"])
+    ]
+    text = (
+        "A donor differs in both register and table, so that four answers are distinct: the recipient's, the donor's, "
+        "and those with only the donor's register or only its table. Bars are means over the seeds that pass the "
+        "capability gate, on jointly correct pairs. The table of each seed has every model."
+    )
+    bars = [row | {"rate": row["mean_rate"]} for row in table]
+    every = each_seed(select(trials, kind="crossed"), ["length", "step", "arm", "subset", "outcome"])
+    sections = [
+        Section(
+            "Register and table",
+            text,
+            {"crossed": figures.outcome_bars(bars, panel="condition")} if bars else {},
+            {"crossed_spread": table, "crossed": every},
+        ),
+        Section(
+            "Accuracy by length",
+            "Over all seeds, failures included.",
+            tables={
+                "accuracy_spread": spread(tests, ["condition", "length"]),
+                "accuracy": each_seed(tests, ["length"]),
+            },
+        ),
+        trained,
+        checks(trials),
+    ]
+    finding = "\n".join(
+        [
+            *(sentences or ["No model passed the capability gate, so no conclusion is drawn."]),
+            failures(trained),
+        ]
+    )
+    summary = {f"{row['condition']}/{row['arm']}/{row['outcome']}": row["mean_rate"] for row in headline}
+    return Report(
+        "Which channel carries the register, and which the table?", finding, summary, sections, headline
+    )

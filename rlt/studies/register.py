@@ -1,0 +1,120 @@
+"""`study=register`: the published study, over many seeds and beside its controls."""
+
+from collections import Counter
+
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.results import Report, Section, select
+from rlt.studies.spread import capable, checks, drawn, each_seed, failures, in_words, spread, trainings
+
+# Donor answers of jointly correct pairs at length 16, for the two seeds of "What Coconut and a small RLT
+# carry through their loops" (phenx.ai, 2026).
+PUBLISHED = {
+    "output_state": "512/512, 500/501",
+    "decoder_kv": "0/512, 0/501",
+    "output_state_and_kv": "512/512, 500/501",
+    "encoder_memory": "0/512, 1/501",
+    "all_encoder": "0/512, 1/501",
+    "all_channels": "512/512, 501/501",
+}
+
+
+def analyse(trials: list[Row]) -> Report:
+    trained, tests = trainings(trials), select(trials, kind="accuracy")
+    accuracy = spread(tests, ["condition", "length"])
+    sections = [
+        Section(
+            "Accuracy by length",
+            "The mean over all seeds, failures included; a band is the range over seeds.",
+            {
+                "accuracy": figures.lines(
+                    drawn(accuracy), "length", series="condition", ylabel="test accuracy", log="x"
+                )
+            },
+            {"accuracy_spread": accuracy, "accuracy": each_seed(tests, ["length"])},
+        )
+    ]
+    swapped, probed = capable(trials, "rlt.intervene"), capable(trials, "rlt.probe")
+    finding, headline = "No RLT passed the capability gate, so no conclusion is drawn about it.", []
+    if swapped:
+        swaps = _swaps(trials, swapped)
+        sections.insert(0, swaps)
+        headline = select(swaps.tables["swap_spread"], condition="rlt", length=16)
+    if probed:
+        sections += _readouts(probed)
+    carriers = Counter(row["carrier"] for row in select(swapped, kind="summary", condition="rlt"))
+    if headline:
+        (carrier, count), seeds = (
+            carriers.most_common(1)[0],
+            len(select(trials, kind="summary", condition="rlt", index=0)),
+        )
+        arms = "; ".join(f"{row['arm']} {in_words(row)}" for row in headline if row["arm"] in PUBLISHED)
+        finding = (
+            f"{carrier or 'No single arm'} carries the register in {count} of {seeds} RLT seeds. Donor answers at length "
+            f"16, as the mean and range over the {carriers.total()} seeds that pass the capability gate: {arms}."
+        )
+    summary = {f"donor_rate/{row['arm']}": row["mean_rate"] for row in headline}
+    sections += [trained, checks(trials)]
+    return Report(
+        "What carries the RLT's register?", f"{finding} {failures(trained)}", summary, sections, headline
+    )
+
+
+def _swaps(trials: list[Row], swapped: list[Row]) -> Section:
+    def of(kind: str, outcome: str, by: str) -> list[Row]:
+        return spread(
+            select(swapped, kind=kind, subset="jointly_correct", outcome=outcome), ["condition", by, "arm"]
+        )
+
+    table, positions, controls = (
+        of("interventions", "donor", "length"),
+        of("positions", "donor", "step"),
+        of("controls", "recipient", "length"),
+    )
+    for row in table:
+        row["published"] = (
+            PUBLISHED.get(row["arm"]) if (row["condition"], row["length"]) == ("rlt", 16) else None
+        )
+    pictures = {
+        "swaps": figures.heat_map(drawn(table), "length", "arm", panel="condition", label="donor answers")
+    }
+    if positions:
+        pictures["positions"] = figures.heat_map(
+            drawn(positions), "step", "arm", panel="condition", label="donor answers"
+        )
+    text = (
+        "Donor answers among jointly correct pairs, over the seeds that pass the capability gate. The controls count "
+        "recipient answers instead. The table of each seed has every model, with counts and exact intervals."
+    )
+    every = each_seed(select(trials, kind="interventions"), ["length", "step", "arm", "subset", "outcome"])
+    tables = {
+        "swap_spread": table,
+        "control_spread": controls,
+        "position_spread": positions,
+        "interventions": every,
+    }
+    return Section("Swaps", text, pictures, tables)
+
+
+def _readouts(probed: list[Row]) -> list[Section]:
+    rows = select(probed, kind="probes") + [
+        row for row in select(probed, kind="lenses") if row["lens"] != "probe"
+    ]
+    table = spread(rows, ["condition", "channel", "lens", "step"])
+    curves = [row | {"panel": f"{row['condition']}: {row['channel']}"} for row in drawn(table)]
+    figure = figures.lines(curves, "step", series="lens", panel="panel", ylabel="register read")
+    text = "The register at each step, read from held-out programs, over the seeds that pass the capability gate."
+    sections = [Section("Probes and lenses", text, {"readouts": figure}, {"readout_spread": table})]
+    if searched := select(probed, kind="subspaces", split="test", subset="all", outcome="donor"):
+        table = spread(searched, ["condition", "arm", "rank"])
+        curves = [row for row in drawn(table) if row["arm"] != "full"]
+        figure = figures.lines(curves, "rank", series="arm", panel="condition", ylabel="donor answers")
+        ranks = [
+            {key: row[key] for key in ("condition", "seed", "smallest_rank")}
+            for row in select(probed, kind="summary")
+        ]
+        text = "Learned and random subspaces of the output, on test pairs. The smallest rank is chosen on validation."
+        sections.append(
+            Section("Subspaces", text, {"subspaces": figure}, {"subspace_spread": table, "ranks": ranks})
+        )
+    return sections

@@ -1,0 +1,86 @@
+"""What the reports of studies share: the spread over seeds, and the record of every training."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from rlt.runs.files import Row
+from rlt.runs.results import Section, group, percent, select
+
+COUNTS = ("count", "total", "rate", "low", "high")
+
+
+def spread(rows: Iterable[Row], by: Sequence[str]) -> list[Row]:
+    """The mean, least and greatest rate over seeds. Seeds differ, so their counts are not pooled."""
+    table = []
+    for key, members in group(rows, by):
+        rates = [row["rate"] for row in members if row["rate"] is not None]
+        found = (fmean(rates), min(rates), max(rates)) if rates else (None,) * 3
+        table.append(
+            key | {"seeds": len(rates)} | dict(zip(("mean_rate", "min_rate", "max_rate"), found, strict=True))
+        )
+    return table
+
+
+def drawn(table: Iterable[Row]) -> list[Row]:
+    """A spread as `figures` takes it: the band is the range over seeds."""
+    return [
+        row | {"rate": row["mean_rate"], "low": row["min_rate"], "high": row["max_rate"]} for row in table
+    ]
+
+
+def in_words(row: Row) -> str:
+    if row["seeds"] < 2 or row["min_rate"] == row["max_rate"]:
+        return percent(row["mean_rate"])
+    return f"{percent(row['mean_rate'])} ({percent(row['min_rate'])} to {percent(row['max_rate'])})"
+
+
+def each_seed(rows: Iterable[Row], keys: Sequence[str]) -> list[Row]:
+    return [{key: row[key] for key in ("condition", "seed", *keys, *COUNTS)} for row in rows]
+
+
+def capable(trials: list[Row], command: str) -> list[Row]:
+    """The rows of `command` from models that passed its capability gate; the rest support no conclusion."""
+    passed = {
+        (row["condition"], row["seed"])
+        for row in select(trials, kind="summary", command=command, passed_gate=True)
+    }
+    return [row for row in select(trials, command=command) if (row["condition"], row["seed"]) in passed]
+
+
+def trainings(trials: list[Row]) -> Section:
+    keys = ("condition", "seed", "parameters", "steps", "examples", "passed_gate")
+    rows = [{key: row[key] for key in keys} for row in select(trials, kind="summary", command="rlt.train")]
+    gates = [
+        key
+        | {"seeds": len(members), "passed_gate": sum(row["passed_gate"] for row in members)}
+        | {
+            "min_steps": min(row["steps"] for row in members),
+            "max_steps": max(row["steps"] for row in members),
+        }
+        for key, members in group(rows, ["condition", "parameters"])
+    ]
+    text = (
+        "Every training, with those that failed their gate. Each has its own folder and report under runs/."
+    )
+    return Section("Trainings", text, tables={"gates": gates, "trainings": rows})
+
+
+def checks(trials: list[Row]) -> Section:
+    rows = [
+        key | {"checks": len(members), "largest_error": max(row["error"] for row in members)}
+        for key, members in group(select(trials, kind="run_check"), ["condition", "command", "tolerance"])
+    ]
+    return Section(
+        "Checks",
+        "Every run checked its own controls; one that fails stops the study.",
+        tables={"checks": rows},
+    )
+
+
+def failures(section: Section) -> str:
+    failed = [
+        f"{row['condition']} ({row['seeds'] - row['passed_gate']} of {row['seeds']} seeds)"
+        for row in section.tables["gates"]
+        if row["passed_gate"] < row["seeds"]
+    ]
+    return f"Failed the training gate: {', '.join(failed)}." if failed else "Every training passed its gate."
