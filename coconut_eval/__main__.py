@@ -1,0 +1,7 @@
+"""`python -m coconut_eval`: run experiments on a Coconut checkpoint."""
+
+from coconut_eval.settings import EvaluationSettings
+from rlt import cli
+
+if __name__ == "__main__":
+    cli.main("coconut", EvaluationSettings, "coconut_eval.evaluation:evaluate")

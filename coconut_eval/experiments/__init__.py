@@ -1,0 +1,1 @@
+"""One module for each experiment: `measure(study)` gives trials, and `analyse(trials)` a report from them."""

@@ -1,0 +1,114 @@
+"""Can the intermediate sum be read from each slot: by a Jacobian lens, by direct unembedding, by a probe?
+
+Each readout picks one of the 17 sums on test problems. Lenses and probes are fitted on calibration problems.
+"""
+
+from functools import partial
+
+import torch
+
+from coconut_eval import stories
+from coconut_eval.jacobians import Jacobians
+from coconut_eval.study import Study
+from rlt.causal.lenses import JacobianLens, Lens
+from rlt.causal.probes import fit_probe, shuffled
+from rlt.causal.rates import in_words, rate_table
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.results import Report, Section, group, percent, select
+from rlt.runs.run import Run
+
+SUMS = stories.SUMS
+
+
+def measure(study: Study, run: Run) -> list[Row]:
+    means, trials = study.lenses(run)
+    lens = study.settings.lens
+    about = {"kind": "lenses", "from_file": bool(lens.data or study.settings.data)}
+    about |= {"shard": lens.shard, "shards": lens.shards}
+    return [
+        about,
+        *trials,
+        *(run.stage("readouts", partial(_read, study, means)) if lens.shards == 1 else []),
+    ]
+
+
+def _read(study: Study, means: dict[str, Jacobians]) -> list[Row]:
+    seed = study.settings.seed
+    calibration = stories.stories("calibration", len(stories.triples("calibration")), seed)
+    test = stories.stories("test", study.settings.pairs, seed)
+    fitted, tested = (study.slots([story.problem for story in part]) for part in (calibration, test))
+    labels = torch.tensor([SUMS.index(story.values[0]) for story in calibration])
+    direct = partial(study.candidate_scores, SUMS)
+    trials = []
+    for slot in range(study.model.latents):
+        readouts: dict[str, Lens] = {
+            f"{name}_jacobian": JacobianLens(mean[slot], direct) for name, mean in means.items()
+        }
+        readouts["direct"] = direct
+        readouts["probe"] = fit_probe(fitted[:, slot], labels, len(SUMS))
+        readouts["shuffled_probe"] = fit_probe(fitted[:, slot], shuffled(labels, seed), len(SUMS))
+        for name, readout in readouts.items():
+            choices = [SUMS[choice] for choice in readout(tested[:, slot]).argmax(-1).tolist()]
+            trials += [
+                {"kind": "candidate", "readout": name, "slot": slot + 1, "problem": index}
+                | {"sum": story.values[0], "choice": choice, "correct": choice == story.values[0]}
+                for index, (story, choice) in enumerate(zip(test, choices, strict=True))
+            ]
+    return trials
+
+
+def analyse(trials: list[Row]) -> Report:
+    (about,) = select(trials, kind="lenses")
+    if about["shards"] > 1:
+        finding = (
+            f"Shard {about['shard']} of {about['shards']} is fitted. Merge the shards' folders with "
+            "lens.fits=[...]."
+        )
+        return Report("a shard of the Jacobian lenses", finding, {}, [])
+    candidates = select(trials, kind="candidate")
+    table = rate_table(candidates, ["readout", "slot"])
+    best = {key["readout"]: max(rows, key=lambda row: row["rate"]) for key, rows in group(table, ["readout"])}
+    commonest = max(len(rows) for _, rows in group(candidates, ["sum"])) / len(candidates)
+    lens = max(best["native_jacobian"], best["task_jacobian"], key=lambda row: row["rate"])
+    finding = (
+        f"Among {len(SUMS)} sums, the better J-lens picks the right one in {in_words(lens)} at its best slot "
+        f"({lens['slot']}), direct unembedding in {percent(best['direct']['rate'])} (slot "
+        f"{best['direct']['slot']}) and a probe in {percent(best['probe']['rate'])} (slot "
+        f"{best['probe']['slot']}); always naming the commonest sum gives {percent(commonest)}."
+    )
+    text = (
+        f"{finding} The best slot is the best on test, so it flatters each readout; the table has every slot."
+    )
+    figure = figures.lines(table, "slot", series="readout", ylabel="candidate accuracy")
+    stability = stability_section(select(trials, kind="stability"), about["from_file"])
+    summary = {f"best_{name}_accuracy": row["rate"] for name, row in best.items()}
+    sections = [Section("Reading the sum", text, {"lens": figure}, {"lens": table}), stability]
+    return Report("Jacobian lenses", finding, summary, sections, list(best.values()))
+
+
+def stability_section(record: list[Row], from_file: bool) -> Section:
+    """How far the two halves of each fit agreed."""
+    table = [
+        {key: value for key, value in row.items() if key not in ("kind", "experiment")} for row in record
+    ]
+    text = (
+        "A fit doubles its prompts until, at every slot, the distance between the mean Jacobians of its "
+        f"even and odd prompts is at most {table[0]['tolerance']:g} of the norm of their mean."
+    )
+    for key, rows in group(table, ["lens"]):
+        last = select(rows, prompts=rows[-1]["prompts"])
+        verdict = "is stable" if all(row["stable"] for row in last) else "is still not stable"
+        worst = max(row["disagreement"] for row in last)
+        text += (
+            f" The {key['lens']} lens {verdict} at {last[0]['prompts']} prompts (worst slot: {worst:.2f})."
+        )
+    native = (
+        "questions of the given file" if from_file else "generated training stories, since no file was given"
+    )
+    text += f" The native prompts are {native}; the task's are calibration problems."
+    named = [row | {"lens": f"{row['lens']} lens", "prompts": f"{row['prompts']} prompts"} for row in table]
+    figure = figures.lines(
+        named, "slot", "disagreement", "prompts", "lens", ylabel="half-sample disagreement"
+    )
+    return Section("Are the lenses stable?", text, {"lens_stability": figure}, {"lens_stability": table})

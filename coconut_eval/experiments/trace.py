@@ -1,0 +1,160 @@
+"""At which slot can each reference value be read, by direct unembedding?
+
+A value is eligible if it is a single token, is absent from the question, and differs from the answer. Its
+rank in the vocabulary is set beside those of wrong values, drawn from the same step of other problems.
+"""
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from coconut_eval import loop
+from coconut_eval.problems import Problem, as_number
+from coconut_eval.study import Study
+from coconut_eval.tokens import Vocabulary
+from rlt.causal.rates import bootstrap
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.results import Report, Section, group, select
+from rlt.runs.run import Run
+from rlt.seeding import generator
+
+STEPS = ("first", "second", "third")
+WRONG_VALUES = 32
+_NUMBER_IN_TEXT = re.compile(r"\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<!\w)\.\d+")
+
+
+def given_away(problem: Problem) -> set[str | None]:
+    """The numbers that stand in the question in digits, and the answer."""
+    return {as_number(text) for text in (*_NUMBER_IN_TEXT.findall(problem.question), problem.answer)}
+
+
+def eligible_values(problem: Problem, vocabulary: Vocabulary) -> dict[int, str]:
+    """By step, from 1."""
+    excluded = given_away(problem)
+    return {
+        step: value
+        for step, value in enumerate(problem.values[: len(STEPS)], 1)
+        if value is not None and value not in excluded and vocabulary.spellings(value)
+    }
+
+
+def wrong_values(problem: Problem, pool: Counter[str], rng: np.random.Generator) -> list[str]:
+    """Draws by frequency, with replacement, among values eligible here that are none of its steps."""
+    excluded = given_away(problem) | set(problem.values)
+    allowed = [value for value in pool if value not in excluded]
+    counts = np.array([pool[value] for value in allowed])
+    return rng.choice(allowed, WRONG_VALUES, p=counts / counts.sum()).tolist() if allowed else []
+
+
+def ranks(logits: np.ndarray, spellings: np.ndarray) -> np.ndarray:
+    """The better spelling's rank, from 1: logits [slots, vocab], tokens [values, 2] -> [slots, values]."""
+    scores = logits[:, spellings].max(-1)
+    below = [
+        np.searchsorted(np.sort(row), wanted, side="right")
+        for row, wanted in zip(logits, scores, strict=True)
+    ]
+    return logits.shape[1] - np.array(below) + 1
+
+
+def measure(study: Study, run: Run) -> list[Row]:
+    vocabulary = study.model.vocabulary
+    values = [eligible_values(problem, vocabulary) for problem in study.problems]
+    pools = {
+        step: Counter(found[step] for found in values if step in found) for step in range(1, len(STEPS) + 1)
+    }
+    spellings = {value: vocabulary.spellings(value) for pool in pools.values() for value in pool}
+    usable = [index for index, found in enumerate(values) if found]
+    problems = [study.problems[index] for index in usable]
+
+    def batch(rows: list[int]) -> list[Row]:
+        trials = []
+        every = loop.unembed(study.model.network, study.slots([problems[row] for row in rows])).cpu().numpy()
+        for row, logits in zip(rows, every, strict=True):
+            index = usable[row]
+            for step, value in values[index].items():
+                wrong = wrong_values(
+                    problems[row], pools[step], generator(study.settings.seed, "wrong", index, step)
+                )
+                found = ranks(logits, np.array([spellings[number] for number in (value, *wrong)]))
+                trials.append(
+                    {"kind": "readout", "problem": index, "step": step, "value": value}
+                    | {"all_three": len(values[index]) == len(STEPS)}
+                    | {"ranks": found[:, 0].tolist(), "wrong_ranks": found[:, 1:].tolist()}
+                )
+        return trials
+
+    return study.in_batches(run, "trace", problems, batch, copies=1)
+
+
+def analyse(trials: list[Row]) -> Report:
+    table, best = [], []
+    for subset, members in (("eligible", trials), ("all_three_eligible", select(trials, all_three=True))):
+        for step in range(1, len(STEPS) + 1):
+            key, rows = {"subset": subset, "step": step}, _medians(select(members, step=step))
+            table += [key | row for row in rows]
+            nothing = {"slot": None, "problems": 0, "median_rank": None, "note": "No problem is eligible."}
+            best.append(key | min(rows, key=lambda row: row["median_rank"], default=nothing))
+
+    headline = select(best, subset="eligible")
+    finding = " ".join(map(_sentence, headline))
+    text = (
+        f"{finding} Rank 1 is the likeliest token; ties between slots go to the earliest. Eligible values "
+        "are single tokens, absent from the question and unlike the answer. Each is set beside "
+        f"{WRONG_VALUES} wrong values from the same step of other problems. Readable is not used: see the "
+        "slot swaps."
+    )
+    if not select(trials, all_three=True):
+        text += " No problem has all three values eligible, which takes at least four steps."
+    drawn = {"trace": _figure(select(table, subset="eligible"))} if table else {}
+    summary = {f"trace_slot_{STEPS[row['step'] - 1]}": row["slot"] for row in headline}
+    section = Section("Where each value is readable", text, drawn, {"trace_best": best, "trace": table})
+    return Report("calculation trace", finding, summary, [section], headline)
+
+
+def _medians(trials: list[Row]) -> list[Row]:
+    rows = []
+    for slot, found in enumerate(zip(*(trial["ranks"] for trial in trials), strict=True), 1):
+        wrong = [rank for trial in trials for rank in trial["wrong_ranks"][slot - 1]]
+        low, high = bootstrap(found, np.median)
+        rows.append(
+            {
+                "slot": slot,
+                "problems": len(found),
+                "median_rank": float(np.median(found)),
+                "low": low,
+                "high": high,
+            }
+            | {"wrong_median_rank": float(np.median(wrong)) if wrong else None}
+        )
+    return rows
+
+
+def _sentence(row: Row) -> str:
+    name = STEPS[row["step"] - 1]
+    if not row["problems"]:
+        return f"No {name} value is eligible."
+    wrong = (
+        "no wrong value to compare"
+        if row["wrong_median_rank"] is None
+        else f"wrong values {row['wrong_median_rank']:g}"
+    )
+    return (
+        f"The {name} value ranks best at slot {row['slot']} (median {row['median_rank']:g}, {wrong}; "
+        f"{row['problems']} problems)."
+    )
+
+
+def _figure(table: list[Row]) -> "figures.Figure":
+    rows = []
+    for key, members in group(table, ["step"]):
+        panel = {"panel": f"{STEPS[key['step'] - 1]} value ({members[0]['problems']} problems)"}
+        rows += [row | panel | {"value": "reference value"} for row in members]
+        rows += [
+            panel | {"value": "wrong values", "slot": row["slot"], "median_rank": row["wrong_median_rank"]}
+            for row in members
+        ]
+    return figures.lines(
+        rows, "slot", "median_rank", "value", "panel", ylabel="median rank (1 is best)", log="y"
+    )

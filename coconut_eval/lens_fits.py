@@ -1,0 +1,108 @@
+"""Mean Jacobians that grow until their two halves agree. Fits resume, and merge across shards."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from coconut_eval.jacobians import Jacobians, jacobians
+from coconut_eval.model import Coconut
+from coconut_eval.settings import LensSettings
+from rlt.causal.lenses import LensFit, disagreement
+from rlt.runs.files import Row
+from rlt.runs.run import Run
+
+LENSES = ("native", "task")
+HALVES = ("even", "odd")  # by a prompt's number
+
+
+def lens_file(folder: Path, name: str, half: str) -> Path:
+    return folder / "lenses" / f"{name}-{half}.safetensors"
+
+
+def merged_halves(
+    model: Coconut, name: str, weights: str, recipe: str, folders: Iterable[str]
+) -> list[LensFit]:
+    """What earlier runs have fitted of this lens; with no folders, two empty fits."""
+    width = model.network.config.n_embd
+    halves = [LensFit(torch.zeros(model.latents, width, width), (), weights, recipe)] * 2
+    for folder in folders:
+        for index, half in enumerate(HALVES):
+            path = lens_file(Path(folder).expanduser(), name, half)
+            if not path.is_file():
+                raise ValueError(
+                    f"{folder} is not the folder of a finished lens run: it has no lenses/{path.name}."
+                )
+            halves[index] = halves[index].merge(LensFit.load(path, weights))
+    return halves
+
+
+def grow(
+    model: Coconut,
+    name: str,
+    prompts: list[list[int]],
+    start: list[LensFit],
+    settings: LensSettings,
+    run: Run,
+) -> tuple[Jacobians, list[Row]]:
+    """Extend the halves in `start` under the stability rule. Gives the mean, and the rule's record."""
+    paths = [lens_file(run.work, name, half) for half in HALVES]
+    halves = [
+        LensFit.load(path, fit.weights) if path.exists() else fit
+        for path, fit in zip(paths, start, strict=True)
+    ]
+
+    def extend(numbers: Iterable[int]) -> None:
+        missing = [number for number in numbers if number not in halves[number % 2].prompts]
+        for number in tqdm(missing, f"{name} lens", unit="prompt", delay=5, mininterval=5):
+            fit = halves[number % 2]
+            halves[number % 2] = fit.merge(
+                replace(fit, total=jacobians(model, prompts[number]).cpu(), prompts=(number,))
+            )
+            halves[number % 2].save(paths[number % 2])
+
+    record: list[Row] = []
+    if settings.shards > 1:
+        extend(number for number in range(len(prompts)) if number // 2 % settings.shards == settings.shard)
+    else:
+        given = max((number + 1 for fit in start for number in fit.prompts), default=0)
+        for size in _sizes(settings.first, len(prompts), given):
+            record += run.stage(
+                f"stability-{name}-{size}", partial(_stability, name, size, extend, halves, settings)
+            )
+            if all(row["stable"] for row in record[-model.latents :]):
+                break
+    for half, fit in zip(HALVES, halves, strict=True):
+        fit.save(lens_file(run.folder, name, half))
+    return halves[0].merge(halves[1]).mean, record
+
+
+def _sizes(first: int, most: int, given: int) -> list[int]:
+    """The doubling sample sizes, without those that merged fits are already past."""
+    if given > most:
+        raise ValueError(
+            f"lens.fits go up to prompt {given}, beyond the {most} of this run. Raise lens.most."
+        )
+    sizes = [min(first, most)]
+    while sizes[-1] < most:
+        sizes.append(min(2 * sizes[-1], most))
+    return [size for size in sizes if size >= given]
+
+
+def _stability(
+    name: str,
+    size: int,
+    extend: Callable[[Iterable[int]], None],
+    halves: list[LensFit],
+    settings: LensSettings,
+) -> list[Row]:
+    extend(range(size))
+    gaps = [disagreement(even, odd) for even, odd in zip(halves[0].mean, halves[1].mean, strict=True)]
+    return [
+        {"kind": "stability", "lens": name, "prompts": size, "slot": slot}
+        | {"disagreement": gap, "tolerance": settings.tolerance, "stable": gap <= settings.tolerance}
+        for slot, gap in enumerate(gaps, 1)
+    ]

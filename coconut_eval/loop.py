@@ -1,0 +1,163 @@
+"""The Coconut loop: pure steps over the weights of transformers' GPT-2, with the caches as explicit state.
+
+`read` takes a question up to `<|start-latent|>`, and its output is slot 1. `think` feeds each slot back as
+the next position's input. `advance` appends any inputs, and so also writes the answer. Training, solving,
+interventions and lenses all run these three.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformers import GPT2LMHeadModel
+from transformers.models.gpt2.modeling_gpt2 import GPT2Block
+
+from coconut_eval.matmul import multiply
+
+Slots = Float[Tensor, "batch latents width"]
+Edit = Callable[[int, Float[Tensor, "batch width"]], Float[Tensor, "batch width"]]
+"""From a slot's number, counted from 1, and its computed vector, to the vector to feed back."""
+
+
+class KeyValues(NamedTuple):
+    """One layer's cache."""
+
+    keys: Float[Tensor, "batch heads time head"]
+    values: Float[Tensor, "batch heads time head"]
+
+
+class Question(NamedTuple):
+    """The cache of a batch of questions, `<|start-latent|>` included. Later steps share it uncopied."""
+
+    layers: tuple[KeyValues, ...]
+    padding: Float[Tensor, "batch 1 1 time"]  # added to attention scores: 0, or -inf past a question's end
+
+
+class State(NamedTuple):
+    """All that the model carries from one position to the next."""
+
+    output: Float[Tensor, "batch width"]  # after the final LayerNorm: the next slot, or what is unembedded
+    question: Question
+    later: tuple[KeyValues, ...]  # for each layer, the positions after the question
+    position: Int[Tensor, " batch"]  # of the next input
+
+
+def read(network: GPT2LMHeadModel, prompts: Sequence[Sequence[int]]) -> State:
+    """Run prompts of any lengths. Only attention sees padding: the matrix products get real tokens alone."""
+    gpt, device = network.transformer, network.device
+    lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
+    real = torch.arange(max(map(len, prompts)), device=device) < lengths[:, None]
+    row, position = real.nonzero(as_tuple=True)
+    last = lengths.cumsum(0) - 1
+    # Padding repeats a question's last token, so that one gather lays the tokens out in rows.
+    padded = real.flatten().cumsum(0) - 1
+    packed = row * real.shape[1] + position
+    padding = torch.zeros(real.shape, dtype=network.dtype, device=device).masked_fill(~real, -torch.inf)
+    padding = padding[:, None, None]
+
+    tokens = torch.tensor(list(chain.from_iterable(prompts)), device=device)
+    hidden = gpt.wte(tokens) + gpt.wpe(position)
+    layers = []
+    for block in _blocks(network):
+        queries, keys, values = _project(block, hidden)
+        cache = KeyValues(
+            *(
+                _heads(block, part.index_select(0, padded), len(prompts)).contiguous()
+                for part in (keys, values)
+            )
+        )
+        layers.append(cache)
+        if block is gpt.h[-1]:  # nothing reads the last layer's output, except at the last position
+            hidden = hidden[last]
+            mixed = _attend_question(block, _heads(block, queries[last], len(prompts)), cache, padding)
+        else:
+            queries = _heads(block, queries.index_select(0, padded), len(prompts))
+            mixed = _attend_question(block, queries, cache, None).index_select(0, packed)
+        hidden = _finish(block, hidden, mixed)
+    empty = tuple(KeyValues(keys[:, :, :0], values[:, :, :0]) for keys, values in layers)
+    return State(gpt.ln_f(hidden), Question(tuple(layers), padding), empty, lengths)
+
+
+def advance(
+    network: GPT2LMHeadModel, state: State, inputs: Float[Tensor, "batch time width"]
+) -> tuple[State, Float[Tensor, "batch time width"]]:
+    """Append input vectors; gives the new state and the output at each of them."""
+    gpt = network.transformer
+    batch, time, _ = inputs.shape
+    positions = state.position[:, None] + torch.arange(time, device=inputs.device)
+    hidden = (inputs + gpt.wpe(positions)).flatten(0, 1)
+    seen = state.later[0].keys.shape[2]
+    future = inputs.new_full((time, seen + time), -torch.inf).triu(seen + 1)
+    later = []
+    for block, question, past in zip(_blocks(network), state.question.layers, state.later, strict=True):
+        queries, keys, values = (_heads(block, part, batch) for part in _project(block, hidden))
+        cache = KeyValues(torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2))
+        later.append(cache)
+        queries = queries * block.attn.scaling
+        scores = [
+            multiply(queries, question.keys.mT) + state.question.padding,
+            queries @ cache.keys.mT + future,
+        ]
+        weights = torch.cat(scores, -1).softmax(-1)
+        on_question, on_later = weights.split([part.shape[-1] for part in scores], -1)
+        mixed = multiply(on_question, question.values) + on_later @ cache.values
+        hidden = _finish(block, hidden, mixed.transpose(1, 2).reshape(batch * time, -1))
+    outputs = gpt.ln_f(hidden).unflatten(0, (batch, time))
+    return State(outputs[:, -1], state.question, tuple(later), state.position + time), outputs
+
+
+def think(
+    network: GPT2LMHeadModel, state: State, latents: int, edit: Edit | None = None, first: int = 1
+) -> tuple[State, Slots]:
+    """Feed back slots `first` to `latents`; gives the state after them and the vectors that were fed back."""
+    slots = [state.output[:, None][:, :0]]
+    for slot in range(first, latents + 1):
+        slots.append((state.output if edit is None else edit(slot, state.output))[:, None])
+        state, _ = advance(network, state, slots[-1])
+    return state, torch.cat(slots, 1)
+
+
+def embed(network: GPT2LMHeadModel, tokens: Sequence[int], batch: int) -> Float[Tensor, "batch time width"]:
+    """The same tokens as inputs for each row of a batch."""
+    return network.transformer.wte.weight[list(tokens)].expand(batch, -1, -1)
+
+
+def unembed(network: GPT2LMHeadModel, outputs: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows vocab"]:
+    """Logits. Outputs and slots are already normalised, so there is no second LayerNorm."""
+    return multiply(outputs, network.lm_head.weight.T)
+
+
+def _blocks(network: GPT2LMHeadModel) -> Sequence[GPT2Block]:
+    return cast(Sequence[GPT2Block], network.transformer.h)
+
+
+def _project(block: GPT2Block, hidden: Float[Tensor, "tokens width"]) -> tuple[Tensor, ...]:
+    return multiply(block.ln_1(hidden), block.attn.c_attn.weight, block.attn.c_attn.bias).chunk(3, -1)
+
+
+def _heads(
+    block: GPT2Block, vectors: Float[Tensor, "tokens width"], batch: int
+) -> Float[Tensor, "batch heads time head"]:
+    return vectors.view(batch, -1, block.attn.num_heads, block.attn.head_dim).transpose(1, 2)
+
+
+def _attend_question(
+    block: GPT2Block, queries: Tensor, cache: KeyValues, padding: Tensor | None
+) -> Float[Tensor, "tokens width"]:
+    """Causal attention for every position, or with `padding` for the last one alone."""
+    mixed = F.scaled_dot_product_attention(
+        queries, *cache, attn_mask=padding, is_causal=padding is None, scale=block.attn.scaling
+    )
+    return mixed.transpose(1, 2).reshape(-1, block.attn.embed_dim)
+
+
+def _finish(block: GPT2Block, hidden: Tensor, mixed: Tensor) -> Float[Tensor, "tokens width"]:
+    """The rest of a block, given what attention gathered."""
+    attention, mlp = block.attn, block.mlp
+    hidden = hidden + multiply(mixed, attention.c_proj.weight, attention.c_proj.bias)
+    inner = F.gelu(multiply(block.ln_2(hidden), mlp.c_fc.weight, mlp.c_fc.bias), approximate="tanh")
+    return hidden + multiply(inner, mlp.c_proj.weight, mlp.c_proj.bias)

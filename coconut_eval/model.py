@@ -1,0 +1,106 @@
+"""A Coconut as users hold it: questions in, answers and feedback vectors out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformers import GPT2LMHeadModel
+
+from coconut_eval import loop
+from coconut_eval.problems import Problem
+from coconut_eval.tokens import END, END_OF_TEXT, Vocabulary
+
+BATCH_CACHE_BYTES = 2**29  # the question cache of one batch: 7,281 positions of GPT-2 small
+MAX_BATCH = 256
+
+
+class Solution(NamedTuple):
+    """What a Coconut did with one question."""
+
+    answer: str  # what follows the last `#`, without commas; empty if no `#` was written
+    token_ids: list[int]  # generated, without the end-of-text token
+    finished: bool  # False if `max_new_tokens` ran out first
+    feedback: Float[Tensor, "latents width"]  # the vectors fed back, on the CPU
+
+
+@dataclass(frozen=True)
+class Coconut:
+    """GPT-2 weights, their vocabulary and the number of latents that they run with."""
+
+    network: GPT2LMHeadModel
+    vocabulary: Vocabulary
+    latents: int
+
+    @torch.no_grad()
+    def solve(self, questions: Sequence[str], max_new_tokens: int = 8) -> list[Solution]:
+        """Think for `latents` steps about each question, then decode greedily."""
+        if isinstance(questions, str):
+            raise ValueError("solve takes a list of questions: write solve([question]).")
+        problems = [Problem(text, (), "", f"question {index}") for index, text in enumerate(questions, 1)]
+        prompts = self.prompts(problems, max_new_tokens)
+        solutions: dict[int, Solution] = {}
+        for rows in self.batches(prompts):
+            state = loop.read(self.network, [prompts[row] for row in rows])
+            solutions.update(zip(rows, self.finish(state, max_new_tokens), strict=True))
+        return [solutions[row] for row in range(len(prompts))]
+
+    def prompts(self, problems: Sequence[Problem], max_new_tokens: int) -> list[list[int]]:
+        """Token ids up to the latents. Refuses a question that leaves no room for latents and answer."""
+        if max_new_tokens < 1:
+            raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
+        positions = self.network.config.n_positions
+        prompts = [self.vocabulary.prompt(problem.question, problem.origin) for problem in problems]
+        for problem, prompt in zip(problems, prompts, strict=True):
+            if len(prompt) + self.latents + max_new_tokens > positions:
+                raise ValueError(
+                    f"{problem.origin}: too long. Its {len(prompt)} tokens, {self.latents} latents and "
+                    f"max_new_tokens={max_new_tokens} exceed the model's {positions} positions."
+                )
+        return prompts
+
+    def batches(self, prompts: Sequence[Sequence[int]], copies: int = 1) -> Iterator[list[int]]:
+        """Indices of prompts of like length, so many that `copies` of their cache fit the memory budget."""
+        config = self.network.config
+        budget = BATCH_CACHE_BYTES // (
+            copies * 2 * config.n_layer * config.n_embd * self.network.dtype.itemsize
+        )
+        order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
+        while order:
+            size = max(1, min(MAX_BATCH, budget // len(prompts[order[0]])))
+            yield order[:size]
+            order = order[size:]
+
+    def finish(
+        self, state: loop.State, max_new_tokens: int, edit: loop.Edit | None = None, first: int = 1
+    ) -> list[Solution]:
+        """Run the loop from slot `first` on, then answer."""
+        return self.answer(*loop.think(self.network, state, self.latents, edit, first), max_new_tokens)
+
+    def replay(self, state: loop.State, slots: loop.Slots, max_new_tokens: int) -> list[Solution]:
+        """Answer from given vectors in the latent positions; nothing is fed back."""
+        if slots.shape[1]:
+            state, _ = loop.advance(self.network, state, slots)
+        return self.answer(state, slots, max_new_tokens)
+
+    def answer(self, state: loop.State, slots: loop.Slots, max_new_tokens: int) -> list[Solution]:
+        """Close the latents, which `state` has already taken in as `slots`, and decode greedily."""
+        stop = self.vocabulary[END_OF_TEXT]
+        token = torch.full_like(state.position, self.vocabulary[END])
+        finished = torch.zeros_like(token, dtype=torch.bool)
+        written: list[Tensor] = []
+        while len(written) < max_new_tokens and not finished.all():
+            state, _ = loop.advance(self.network, state, self.network.transformer.wte(token[:, None]))
+            token = loop.unembed(self.network, state.output).max(-1).indices
+            finished |= token == stop
+            written.append(token)
+        solutions = []
+        for ids, feedback in zip(torch.stack(written, 1).tolist(), slots.cpu(), strict=True):
+            kept = ids[: ids.index(stop)] if stop in ids else ids
+            _, mark, answer = self.vocabulary.decode(kept).rpartition("#")
+            solutions.append(
+                Solution(answer.replace(",", "").strip() if mark else "", kept, stop in ids, feedback)
+            )
+        return solutions

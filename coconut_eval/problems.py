@@ -1,0 +1,122 @@
+"""Problems, the three file formats in which GSM8K circulates, and numbers as they are written in them."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MAX_FILE_BYTES = 500_000_000  # Coconut's 385k training rows take under 200 MB as JSON
+
+_NUMBER = re.compile(r"([+-]?)\$?([1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.(\d*))?", re.ASCII)
+_STEP = re.compile(r"<<[^<>]*>>")
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str)  # numbers keep their spelling
+
+
+def as_number(text: str) -> str | None:
+    """The shortest spelling of a decimal number, so that equal numbers compare equal; None for anything else.
+
+    >>> [as_number(text) for text in ("1,250", "16.00", "-.50", "1,25", "3/4")]
+    ['1250', '16', '-0.5', None, None]
+    """
+    match = _NUMBER.fullmatch(text.strip())
+    if not match or not (match[2] or match[3]):
+        return None
+    whole, fraction = match[2].replace(",", "").lstrip("0") or "0", (match[3] or "").rstrip("0")
+    digits = f"{whole}.{fraction}" if fraction else whole
+    return f"-{digits}" if match[1] == "-" and digits != "0" else digits
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A question, its reference steps such as `<<4+9=13>>`, and its answer."""
+
+    question: str
+    steps: tuple[str, ...]
+    answer: str
+    origin: str = "a generated problem"  # how messages name it
+
+    @property
+    def values(self) -> tuple[str | None, ...]:
+        """Each step's result; None where that is not a decimal number."""
+        return tuple(as_number(step.removesuffix(">>").rpartition("=")[2]) for step in self.steps)
+
+
+def read_problems(path: str | Path, numeric: bool = True) -> list[Problem]:
+    """Read `question||steps #### answer` lines, Coconut's JSON or OpenAI's JSON Lines, told apart by content.
+
+    With `numeric`, as for scoring, each answer must be a number. Training takes any text.
+    """
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise ValueError(f"There is no file of problems at {path}.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"{path.name} is over the limit of {MAX_FILE_BYTES // 10**6} MB. Split it.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ValueError(f"{path.name}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+
+    is_json = re.match(r'\s*(\[\s*[{\]]|\{\s*")', text)
+    problems = []
+    for line, row in _json_rows(text, path.name) if is_json else _text_rows(text):
+        origin = f"{path.name}, line {line}"
+        problem = _from_object(row, origin) if is_json else _from_line(row, origin)
+        if not problem.question or not problem.answer:
+            raise ValueError(f"{origin}: the {'answer' if problem.question else 'question'} is empty.")
+        if numeric and as_number(problem.answer) is None:
+            raise ValueError(
+                f"{origin}: the answer {problem.answer!r} is not a number like 1250, 1,250 or 0.5."
+            )
+        problems.append(problem)
+    if not problems:
+        raise ValueError(f"{path.name} holds no problems.")
+    return problems
+
+
+def _text_rows(text: str) -> Iterator[tuple[int, str]]:
+    # Not splitlines(), which also breaks at separators that can stand inside a question.
+    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _json_rows(text: str, name: str) -> Iterator[tuple[int, Any]]:
+    """Each value of one array, or of a run of values, with the line on which it starts."""
+    opening = re.match(r"\s*\[", text)
+    if opening and not text.rstrip().endswith("]"):
+        raise ValueError(f"{name}: the JSON list is not closed. Was the file cut short?")
+    position, end = (opening.end(), text.rindex("]")) if opening else (0, len(text))
+    line, counted = 1, 0
+    next_value = re.compile(r"[^\s,]")
+    while found := next_value.search(text, position, end):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        try:
+            row, position = _JSON.raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{name}, line {line}: this row is not valid JSON: {error}.") from None
+        yield line, row
+
+
+def _from_line(line: str, origin: str) -> Problem:
+    question, bars, rest = line.rpartition("||")
+    steps, hashes, answer = rest.partition("####")
+    if not bars or not hashes or "####" in question.partition("||")[2]:
+        raise ValueError(f"{origin}: expected one `question||steps #### answer`, found {line[:60]!r}.")
+    if stray := _STEP.sub("", steps).strip():
+        raise ValueError(f"{origin}: steps are written like <<4+9=13>>, but found {stray[:60]!r}.")
+    return Problem(question.strip(), tuple(_STEP.findall(steps)), answer.strip(), origin)
+
+
+def _from_object(row: Any, origin: str) -> Problem:
+    fields = {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
+    for key in ("question", "answer"):
+        if not isinstance(fields.get(key), str):
+            raise ValueError(f'{origin}: each row must be an object with text under "{key}".')
+    working, _, answer = fields["answer"].rpartition("####")
+    steps = fields.get("steps", _STEP.findall(working))
+    if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
+        raise ValueError(f'{origin}: "steps" must be a list of texts like "<<4+9=13>>".')
+    return Problem(
+        fields["question"].strip(), tuple(filter(None, map(str.strip, steps))), answer.strip(), origin
+    )

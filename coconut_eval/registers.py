@@ -1,0 +1,172 @@
+"""Coconut in the matched comparison: trained on register programs, then asked whether state or input wins.
+
+A program of 8 operations has a text step for every 2, and each is replaced by one latent. Loop step k, from
+0, feeds back slot k + 1. The arm `state` makes that one vector the donor's. The arm `input` keeps it, and the
+latents' own cache, and reads the donor's program from that step on, also for the answer.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from coconut_eval import checkpoints, loop
+from coconut_eval.curriculum import Curriculum, teach
+from coconut_eval.experiments.conflict import check_reproduces
+from coconut_eval.model import Coconut
+from coconut_eval.pairs import run_clean
+from coconut_eval.problems import Problem
+from coconut_eval.settings import Architecture, MatchedSettings
+from coconut_eval.training import history_section, untrained
+from rlt.causal.outcomes import intervention_table, outcome
+from rlt.causal.rates import in_words, rate
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.provenance import digest
+from rlt.runs.results import Report, Results, Section, select
+from rlt.runs.run import Run, execute
+from rlt.runs.weights import fingerprint
+from rlt.settings import Recipe
+from rlt.tasks import Programs, Register
+
+TASK = Register()
+LENGTH, OPERATIONS_PER_STEP = 8, 2
+LATENTS = LENGTH // OPERATIONS_PER_STEP
+SIZE = Architecture(width=72, layers=2, heads=4, positions=32)
+STAGE_SHARES = (0.4, 0.15, 0.15, 0.15)  # of the steps; the last stage has the rest
+ANSWER_TOKENS = 3
+SUPERVISION = (
+    f"Early stages are taught the register after every {OPERATIONS_PER_STEP} operations as text; each of "
+    f"{LATENTS} later stages replaces one of those steps by a latent, and the last is taught the answer "
+    "alone."
+)
+
+
+def compare(settings: MatchedSettings) -> Results:
+    seed = settings.seed
+    early = [int(share * settings.steps) for share in STAGE_SHARES]
+    curriculum = Curriculum((*early, settings.steps - sum(early)), latents_per_step=1)
+    recipients, donors = distinct_pairs(settings.pairs, seed)
+
+    def measure(run: Run) -> list[Row]:
+        # The tokenizer splits a sign from its digit, so operations are written as words.
+        model = untrained([*map(_word, TASK.symbols), *TASK.answers, "="], SIZE, LATENTS, seed)
+        recipe = Recipe(batch_size=settings.batch_size, weight_decay=0.1, validate_every=100)
+        held_out = as_problems(TASK.draw(256, LENGTH, seed, "validation"))
+        draw = partial(_draw, settings.batch_size, seed)
+        model, history = teach(model, curriculum, recipe, draw, held_out, run, settings.device)
+        checkpoints.save(model, run.folder, TASK.name)
+        run.hashes["weights"] = fingerprint(dict(model.network.named_parameters()))
+        about = {
+            "parameters": model.network.num_parameters(),
+            "examples": settings.steps * settings.batch_size,
+        }
+        return [{"kind": "training"} | about, *history, *disagree(model, recipients, donors)]
+
+    hashes = {"data": digest([problem.question for problem in (*recipients, *donors)])}
+    return execute("coconut_eval.matched", settings, measure, analyse, label="coconut-matched", hashes=hashes)
+
+
+def as_problems(programs: Programs) -> list[Problem]:
+    words = [_word(symbol) for symbol in TASK.symbols]
+    values = TASK.solve(programs)[:, OPERATIONS_PER_STEP - 1 :: OPERATIONS_PER_STEP]
+    return [
+        Problem(
+            " ".join(words[symbol] for symbol in program),
+            tuple(f"={value}" for value in steps),
+            str(steps[-1]),
+        )
+        for program, steps in zip(programs.tolist(), values.tolist(), strict=True)
+    ]
+
+
+def distinct_pairs(count: int, seed: int) -> tuple[list[Problem], list[Problem]]:
+    """Test programs, and for each an independent donor with another answer."""
+    recipients = as_problems(TASK.draw(count, LENGTH, seed, "test"))
+    donors = iter(as_problems(TASK.draw(2 * count + 64, LENGTH, seed, "test donors")))  # four in five will do
+    return recipients, [next(donor for donor in donors if donor.answer != one.answer) for one in recipients]
+
+
+@torch.no_grad()
+def disagree(model: Coconut, recipients: list[Problem], donors: list[Problem]) -> list[Row]:
+    own, other = (
+        run_clean(model, model.prompts(part, ANSWER_TOKENS), ANSWER_TOKENS) for part in (recipients, donors)
+    )
+    correct, donor_correct = (
+        np.array(
+            [
+                solution.answer == problem.answer
+                for solution, problem in zip(clean.solutions, part, strict=True)
+            ]
+        )
+        for clean, part in ((own, recipients), (other, donors))
+    )
+    trials: list[Row] = [
+        {"kind": "answer", "pair": pair, "correct": bool(hit)} for pair, hit in enumerate(correct)
+    ]
+
+    def onward(step: int, state: bool, question: bool) -> tuple[loop.State, loop.Slots]:
+        mixed = own.states[step]._replace(
+            output=(other if state else own).states[step].output,
+            question=(other if question else own).states[step].question,
+        )
+        return loop.think(model.network, mixed, model.latents, first=step + 1)
+
+    trials.append(check_reproduces("no swap changes nothing", onward(1, False, False)[0], own.states[-1]))
+    trials.append(
+        check_reproduces(
+            "both swaps at step 0 reproduce the donor", onward(0, True, True)[0], other.states[-1]
+        )
+    )
+    for arm in ("state", "input"):
+        for step in range(model.latents):
+            solutions = model.answer(*onward(step, arm == "state", arm == "input"), ANSWER_TOKENS)
+            trials += [
+                {
+                    "kind": "intervention",
+                    "arm": arm,
+                    "step": step,
+                    "remaining": model.latents - step,
+                    "pair": pair,
+                }
+                | {"outcome": outcome(solution.answer, recipients[pair].answer, donors[pair].answer)}
+                | {"jointly_correct": bool(correct[pair] and donor_correct[pair])}
+                for pair, solution in enumerate(solutions)
+            ]
+    return trials
+
+
+def analyse(trials: list[Row]) -> Report:
+    (about,) = select(trials, kind="training")
+    answers = select(trials, kind="answer")
+    accuracy = rate(sum(row["correct"] for row in answers), len(answers))
+    table = intervention_table(
+        select(trials, kind="intervention"), ["arm", "step", "remaining"], ("recipient", "donor", "other")
+    )
+    summary = {"parameters": about["parameters"], "examples": about["examples"], "accuracy": accuracy["rate"]}
+    summary |= {"supervision": SUPERVISION, "loop_steps": LATENTS}
+    finding = (
+        f"A Coconut of {about['parameters']:,} parameters solves {in_words(accuracy)} register programs of "
+        f"length {LENGTH}."
+    )
+    donor = select(table, subset="all", outcome="donor")
+    text = (
+        "state: the feedback vector is the donor's at one step. input: the donor's program is read from "
+        "that step on. The latents' own cache stays the recipient's in both. The figure shows all pairs."
+    )
+    figure = figures.lines(donor, "step", series="arm", ylabel="donor's answer")
+    sections = [
+        Section(
+            "State against input", text, {"matched": figure}, {"interventions": table, "accuracy": [accuracy]}
+        ),
+        history_section(select(trials, kind="history")),
+    ]
+    return Report("Coconut on register programs", finding, summary, sections, donor)
+
+
+def _word(symbol: str) -> str:
+    return symbol.replace("+", "add")
+
+
+def _draw(size: int, seed: int, step: int) -> list[Problem]:
+    return as_problems(TASK.draw(size, LENGTH, seed, "train", step))

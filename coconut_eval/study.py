@@ -1,0 +1,159 @@
+"""What the experiments of one run share: the model, the problems, the lenses, and resumable batches."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from tqdm import tqdm
+
+from coconut_eval import lens_fits, loop, stories
+from coconut_eval.jacobians import Jacobians, check_jacobians
+from coconut_eval.model import Coconut
+from coconut_eval.pairs import Clean, Pair, run_clean
+from coconut_eval.problems import Problem, read_problems
+from coconut_eval.settings import MAX_PROBLEMS, EvaluationSettings
+from rlt.causal.checks import check_disjoint
+from rlt.causal.lenses import LensFit
+from rlt.runs.files import Row
+from rlt.runs.provenance import digest
+from rlt.runs.run import Run
+from rlt.runs.weights import fingerprint
+
+
+@dataclass(frozen=True)
+class Study:
+    """The inputs of a run. Each is read once, and only if an experiment asks for it."""
+
+    model: Coconut
+    settings: EvaluationSettings
+
+    @cached_property
+    def weights(self) -> str:
+        return fingerprint(dict(self.model.network.named_parameters()))
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        """For `accuracy` and `trace`: the user's, or each test triple in two steps and in three."""
+        settings = self.settings
+        if not settings.data:
+            told = (stories.stories("test", settings.pairs, settings.seed, steps) for steps in (2, 3))
+            return [story.problem for part in told for story in part]
+        problems = read_problems(settings.data)[: settings.limit]
+        if len(problems) > MAX_PROBLEMS:
+            raise ValueError(
+                f"{settings.data} has {len(problems)} problems; set limit= to {MAX_PROBLEMS} or fewer."
+            )
+        return problems
+
+    @cached_property
+    def lens_problems(self) -> dict[str, list[Problem]]:
+        """In a seeded order that `lens.most` only truncates, so that a fit can be extended later."""
+        lens, seed = self.settings.lens, self.settings.seed
+        rng = random.Random(f"{seed} native")
+        if path := lens.data or self.settings.data:
+            native = read_problems(path, numeric=False)
+            if len(native) < 2:
+                raise ValueError(f"A lens needs two halves, and {path} has one problem. Give lens.data=FILE.")
+            rng.shuffle(native)
+        else:
+            native = [stories.training_story(rng).problem for _ in range(lens.most)]
+        task = [story.problem for story in stories.stories("calibration", lens.most, seed)]
+        return {"native": native[: lens.most], "task": task}
+
+    @cached_property
+    def lens_starts(self) -> dict[str, list[LensFit]]:
+        """For each lens, the halves that `lens.fits` bring."""
+        lens, starts = self.settings.lens, {}
+        for name in lens_fits.LENSES:
+            path = (lens.data or self.settings.data) if name == "native" else None
+            source = (
+                digest([one.question for one in read_problems(path, numeric=False)]) if path else "generated"
+            )
+            recipe = (
+                f"{name} lens, {self.model.latents} latents, seed {self.settings.seed}, prompts {source:.12}"
+            )
+            starts[name] = lens_fits.merged_halves(self.model, name, self.weights, recipe, lens.fits)
+        return starts
+
+    def lenses(self, run: Run) -> tuple[dict[str, Jacobians], list[Row]]:
+        """Each lens's mean Jacobians, and the trials of their fit. A second call finds the fit done."""
+        first = self.prompts(self.lens_problems["task"])[0]
+        trials = run.stage("jacobian-checks", partial(check_jacobians, self.model, first, self.settings.seed))
+        means = {}
+        for name, problems in self.lens_problems.items():
+            start = self.lens_starts[name]
+            mean, record = lens_fits.grow(
+                self.model, name, self.prompts(problems), start, self.settings.lens, run
+            )
+            means[name] = mean.to(self.model.network.device)
+            trials += record
+        return means, trials
+
+    def prompts(self, problems: Sequence[Problem]) -> list[list[int]]:
+        return self.model.prompts(problems, self.settings.max_new_tokens)
+
+    def clean(self, problems: Sequence[Problem]) -> Clean:
+        return run_clean(self.model, self.prompts(problems), self.settings.max_new_tokens)
+
+    def clean_pairs(self, pairs: Sequence[Pair]) -> tuple[Clean, Clean, list[bool]]:
+        """The recipients' runs, the donors', and which pairs are jointly correct."""
+        recipient = self.clean([pair.recipient.problem for pair in pairs])
+        donor = self.clean([pair.donor.problem for pair in pairs])
+        recipient.require_aligned(donor)
+        return recipient, donor, list(map(Pair.solved, pairs, recipient.solutions, donor.solutions))
+
+    def slots(self, problems: Sequence[Problem]) -> loop.Slots:
+        """The clean feedback vectors, with no answer decoded."""
+        network, prompts = self.model.network, self.prompts(problems)
+        slots = torch.empty(len(prompts), self.model.latents, network.config.n_embd, device=network.device)
+        for rows in self.model.batches(prompts):
+            slots[rows] = loop.think(
+                network, loop.read(network, [prompts[row] for row in rows]), self.model.latents
+            )[1]
+        return slots
+
+    def in_batches(
+        self,
+        run: Run,
+        name: str,
+        problems: Sequence[Problem],
+        measure: Callable[[list[int]], list[Row]],
+        copies: int,
+    ) -> list[Row]:
+        """`measure(indices)` for each batch, as a stage of its own. It may hold `copies` question caches."""
+        batches = tqdm(list(self.model.batches(self.prompts(problems), copies)), name, delay=5, mininterval=5)
+        return [
+            row
+            for at, rows in enumerate(batches)
+            for row in run.stage(f"{name}-{at}", partial(measure, rows))
+        ]
+
+    def spellings(self, values: Sequence[int]) -> Int[Tensor, "values 2"]:
+        """The bare and the spaced token of each number."""
+        found = [self.model.vocabulary.spellings(str(value)) for value in values]
+        if None in found:
+            raise ValueError(
+                f"This model has no single token for {values[found.index(None)]}, so it cannot be read."
+            )
+        return torch.tensor(found, device=self.model.network.device)
+
+    def candidate_scores(
+        self, values: Sequence[int], vectors: Float[Tensor, "*rows width"]
+    ) -> Float[Tensor, "*rows values"]:
+        """Direct unembedding over some numbers alone. Each scores as its likelier spelling."""
+        rows = self.model.network.lm_head.weight[self.spellings(values)]
+        return torch.einsum("...w,vsw->...vs", vectors, rows).amax(-1)
+
+
+def check_splits() -> Row:
+    """No triple, in either order of its addends, and no wording belongs to two splits."""
+    return check_disjoint(
+        **{
+            split: [*((min(a, b), max(a, b), c) for a, b, c in stories.triples(split)), *wordings]
+            for split, wordings in stories.WORDINGS.items()
+        }
+    )

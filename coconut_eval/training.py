@@ -1,0 +1,153 @@
+"""A training run: a small Coconut from scratch on stories, or a GPT-2 fine-tuned on a file of problems."""
+
+import random
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import numpy as np
+
+from coconut_eval import checkpoints, stories
+from coconut_eval.curriculum import Curriculum, teach
+from coconut_eval.model import Coconut
+from coconut_eval.problems import Problem, as_number, read_problems
+from coconut_eval.settings import Architecture, TrainSettings
+from coconut_eval.tokens import word_vocabulary
+from coconut_eval.weights import new_network
+from rlt.causal.rates import in_words, rate
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.provenance import digest
+from rlt.runs.results import Report, Results, Section, percent, select
+from rlt.runs.run import Run, execute
+from rlt.runs.weights import fingerprint
+from rlt.seeding import derive, generator, seeded_torch
+
+VALIDATION_PROBLEMS = 256
+ANSWER_TOKENS = 8
+INITIAL_SCALE = 0.05  # GPT-2's 0.02, scaled by the square root of a width about an eighth of its own
+
+
+def train(settings: TrainSettings) -> Results:
+    """Train, or resume. The run's folder then loads as a checkpoint."""
+    curriculum = Curriculum(settings.stage_steps, settings.latents_per_step, settings.blind)
+    draw: Callable[[int], Sequence[Problem]]
+    if settings.data:
+        problems, held_out = _split(settings.data, settings.validation, settings.seed)
+        draw = partial(_draw_rows, problems, settings.seed, settings.batch_size)
+    else:
+        draw = partial(_draw_stories, settings.seed, settings.batch_size)
+        told = (
+            stories.stories("validation", VALIDATION_PROBLEMS // 2, settings.seed, steps) for steps in (2, 3)
+        )
+        problems, held_out = [], [story.problem for part in told for story in part]
+    hashes = {"data": digest([(one.question, one.steps, one.answer) for one in (*problems, *held_out)])}
+    if settings.base:
+        model = Coconut(*checkpoints.load_base(settings.base), settings.latents)
+        hashes["base"] = fingerprint(dict(model.network.named_parameters()))
+    else:
+        model = untrained(stories.vocabulary(), settings.model, settings.latents, settings.seed)
+    model.prompts(held_out, ANSWER_TOKENS)
+    curriculum.require_fit(model, [*problems, *held_out])
+    task = "file" if settings.data else "stories"
+
+    def measure(run: Run) -> list[Row]:
+        trained, history = teach(model, curriculum, settings.recipe, draw, held_out, run, settings.device)
+        checkpoints.save(trained, run.folder, task)
+        run.hashes["weights"] = fingerprint(dict(trained.network.named_parameters()))
+        solutions = trained.solve([problem.question for problem in held_out], ANSWER_TOKENS)
+        answers = [
+            {"kind": "validation", "question": problem.question, "answer": solution.answer}
+            | {"correct": _same(solution.answer, problem.answer)}
+            for problem, solution in zip(held_out, solutions, strict=True)
+        ]
+        about = {
+            "parameters": trained.network.num_parameters(),
+            "latents": trained.latents,
+            "gate": settings.gate,
+        }
+        return [{"kind": "training"} | about, *history, *answers]
+
+    label = f"coconut-{task}"
+    return execute(
+        "coconut_eval.train", settings, measure, analyse, label=label, hashes=hashes, root="checkpoints/local"
+    )
+
+
+def untrained(words: Sequence[str], size: Architecture, latents: int, seed: int) -> Coconut:
+    """A new Coconut with one token for each of `words`."""
+    vocabulary = word_vocabulary(words)
+    shape = (vocabulary.tokenizer.get_vocab_size(), size.positions, size.width, size.layers)
+    with seeded_torch(seed, "coconut"):
+        return Coconut(
+            new_network(*shape, n_head=size.heads, initializer_range=INITIAL_SCALE), vocabulary, latents
+        )
+
+
+def analyse(trials: list[Row]) -> Report:
+    (about,) = select(trials, kind="training")
+    answers, history = select(trials, kind="validation"), select(trials, kind="history")
+    accuracy = rate(sum(row["correct"] for row in answers), len(answers))
+    summary = {
+        "steps": history[-1]["step"],
+        "parameters": about["parameters"],
+        "latents": about["latents"],
+        "validation_accuracy": accuracy["rate"],
+        "passed_gate": accuracy["rate"] >= about["gate"],
+    }
+    finding = (
+        f"After {summary['steps']} steps, with {about['latents']} latents and no text steps, the model "
+        f"solves {in_words(accuracy)} validation problems, which "
+        f"{'passes' if summary['passed_gate'] else 'misses'} the gate of {percent(about['gate'])}."
+    )
+    text = "Greedy decoding by the final weights; answers compare as numbers."
+    sections = [Section("Validation", text, tables={"validation": [accuracy]}), history_section(history)]
+    return Report("Training a Coconut", finding, summary, sections)
+
+
+def history_section(history: list[Row]) -> Section:
+    rows = [{key: value for key, value in row.items() if key != "kind"} for row in history]
+    named = [row | {"stage": f"stage {row['stage']}", "rate": row["validation_exact"]} for row in rows]
+    drawn = {
+        "loss": figures.lines(named, "step", "loss", "stage", log="y"),
+        "validation": figures.lines(
+            named, "step", "rate", "stage", ylabel="validation problems written exactly"
+        ),
+    }
+    text = "Each stage replaces one more text step by latents, and restarts the optimizer."
+    return Section("The curriculum", text, drawn, {"history": rows})
+
+
+def _same(answer: str, expected: str) -> bool:
+    return (as_number(answer) or answer) == (as_number(expected) or expected)
+
+
+def _split(data: str, validation: str | None, seed: int) -> tuple[list[Problem], list[Problem]]:
+    """Training and validation problems. A question that is validated on is never trained on."""
+    problems = read_problems(data, numeric=False)
+    if validation:
+        held_out = read_problems(validation, numeric=False)
+    else:
+        size = max(1, min(VALIDATION_PROBLEMS, len(problems) // 10))
+        held_out = [problems[row] for row in generator(seed, "held out").permutation(len(problems))[:size]]
+    questions = {problem.question for problem in held_out}
+    problems = [problem for problem in problems if problem.question not in questions]
+    if not problems:
+        raise ValueError(
+            f"{data} has no problem left to train on once the validation questions are taken out."
+        )
+    return problems, held_out
+
+
+def _draw_stories(seed: int, size: int, step: int) -> list[Problem]:
+    rng = random.Random(derive(seed, "train", step))
+    return [stories.training_story(rng).problem for _ in range(size)]
+
+
+def _draw_rows(problems: list[Problem], seed: int, size: int, step: int) -> list[Problem]:
+    places = (divmod(place, len(problems)) for place in range(step * size, (step + 1) * size))
+    return [problems[_order(len(problems), seed, epoch)[place]] for epoch, place in places]
+
+
+@lru_cache(maxsize=2)
+def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
+    return generator(seed, "epoch", epoch).permutation(rows)

@@ -1,0 +1,8 @@
+defaults:
+  - command
+  - coconut_train_defaults
+  - _self_
+
+hydra:
+  help:
+    header: Train a small Coconut on generated stories, or fine-tune the GPT-2 named by base on the problems in data.

@@ -1,0 +1,240 @@
+import json
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import coconut_eval
+from coconut_eval import jacobians, loop, stories
+from coconut_eval.evaluation import analyse
+from coconut_eval.experiments import accuracy, conflict, edit, slots, trace
+from coconut_eval.pairs import conflict_pairs
+from coconut_eval.problems import Problem
+from coconut_eval.settings import EvaluationSettings
+from coconut_eval.study import Study
+from rlt.runs.files import read_rows
+from rlt.runs.results import select
+from rlt.runs.run import Run
+
+QUICK = {"pairs": 12, "lens": {"first": 2, "most": 4}, "edit": {"validation_pairs": 4, "strengths": [1.0]}}
+PAIRS = conflict_pairs("test", 3, seed=0)
+
+
+def run(folder, experiment, **options):
+    return coconut_eval.run(experiment, out=str(folder), logger="none", **QUICK | options)
+
+
+@pytest.fixture(scope="module")
+def study(tiny):
+    return Study(tiny, EvaluationSettings(max_new_tokens=2))
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("whole"), "all")
+
+
+def test_the_shipped_model_meets_its_targets(tmp_path):
+    scores = run(tmp_path / "accuracy", "accuracy", pairs=192)
+    assert all(row["rate"] >= 0.98 and row["total"] == 192 for row in scores.tables["accuracy_by_steps"])
+    assert scores.summary["accuracy_mean_latents"] <= 0.3
+    table = run(tmp_path / "conflict", "conflict", pairs=192).tables["interventions"]
+    assert select(table, arm="feedback", subset="all", outcome="donor")[0]["rate"] >= 0.85
+    for arm, whose in (("identity", "recipient"), ("feedback_and_answer_question", "donor")):
+        assert select(table, arm=arm, subset="jointly_correct", outcome=whose)[0]["rate"] == 1
+
+
+def test_a_report_is_a_function_of_its_trials(whole):
+    *trials, _ = read_rows(whole.folder / "trials.jsonl")
+    stored = json.loads((whole.folder / "results.json").read_text())["tables"]
+    assert analyse(trials).tables | {"checks": stored["checks"]} == stored
+    assert {"accuracy", "interventions", "trace", "lens", "edits", "slot_swaps", "slot_null"} <= stored.keys()
+    assert any("finite differences" in row["check"] for row in stored["checks"])
+
+
+def test_edits_are_tested_where_validation_chose(whole):
+    chosen = {(row["arm"], row["slot"], row["strength"]) for row in whole.tables["edit_choices"]}
+    tested = {(row["arm"], row["slot"], row["strength"]) for row in select(whole.trials, split="test")}
+    assert tested == chosen | {("identity", 1, 0.0)}
+    search = [
+        {"arm": arm, "slot": slot, "strength": strength, "count": count}
+        for arm in edit.ARMS
+        for slot, strength, count in [(1, 0.5, 2), (1, 2.0, 3), (3, 1.0, 3), (2, 1.0, 3)]
+    ]
+    assert {(row["slot"], row["strength"]) for row in edit.choose(search)} == {(2, 1.0)}
+
+
+def test_an_edit_run_reuses_an_earlier_runs_lenses(whole, tmp_path, monkeypatch):
+    monkeypatch.delattr("coconut_eval.lens_fits.jacobians")
+    again = run(tmp_path, "edit", lens=QUICK["lens"] | {"fits": [str(whole.folder)]})
+    assert again.tables["edits"] == whole.tables["edits"]
+
+
+def test_with_no_solved_pair_every_report_says_so(whole):
+    trials = [row | {"jointly_correct": False} if "jointly_correct" in row else row for row in whole.trials]
+    report = analyse(trials)
+    assert report.finding.count("No pair qualifies") == 3
+    assert all(
+        row["rate"] is None for row in select(report.tables["interventions"], subset="jointly_correct")
+    )
+
+
+@pytest.mark.parametrize("channels", [("feedback",), ("question_kv",), ("answer_question",)])
+def test_each_arm_equals_a_plain_forward_pass(tiny, study, plain, channels):
+    state, _ = conflict.interchange(tiny, *study.clean_pairs(PAIRS)[:2], channels)
+    for row, pair in enumerate(PAIRS):
+        own, other = (
+            tiny.vocabulary.prompt(story.problem.question) for story in (pair.recipient, pair.donor)
+        )
+        first = plain(tiny, own)[0][0]
+        vectors, question = {
+            "feedback": (plain(tiny, other)[0], own),
+            "question_kv": (
+                plain(tiny, other, lambda slot, vector, first=first: first if slot == 1 else vector)[0],
+                own,
+            ),
+            "answer_question": (plain(tiny, own)[0], other),
+        }[channels[0]]
+        _, outputs = plain(tiny, question, lambda slot, _, vectors=vectors: vectors[slot - 1])
+        assert_close(state.output[row], outputs[-1], atol=1e-4, rtol=1e-4)
+
+
+def test_a_broken_control_stops_the_run(study, tmp_path, monkeypatch):
+    true = conflict.interchange
+    monkeypatch.setattr(conflict, "interchange", lambda model, own, other, arm: true(model, other, own, arm))
+    with pytest.raises(ValueError, match="identity changes nothing"):
+        conflict.measure(study, Run(tmp_path, {}))
+
+
+@pytest.mark.parametrize(("first", "last"), [(1, 1), (2, 2), (1, 2), (2, 3)])
+def test_a_swapped_run_equals_a_plain_forward_pass(tiny, study, plain, first, last):
+    recipient, donor, _ = study.clean_pairs(PAIRS)
+    state, _ = slots.swap(study, recipient, donor, first, last)
+    prompt = tiny.vocabulary.prompt(PAIRS[1].recipient.problem.question)
+    _, outputs = plain(
+        tiny, prompt, lambda slot, own: donor.slots[1, slot - 1] if first <= slot <= last else own
+    )
+    assert_close(state.output[1], outputs[-1], atol=1e-4, rtol=1e-4)
+
+
+def test_a_j_edit_is_the_steepest_way_to_the_donors_sum(tiny, study):
+    pair, vocabulary = PAIRS[0], tiny.vocabulary
+    clean, prompt = study.clean([pair.recipient.problem]), vocabulary.prompt(pair.recipient.problem.question)
+    own = jacobians.jacobians(tiny, prompt)
+    found = edit.directions(study, {"native": own, "task": -own}, [pair], clean)
+    for arm, to, step in (("native_jacobian", pair.donor, 0), ("final_answer", pair.hybrid, -1)):
+        nudges = torch.zeros(1, 3, 16, requires_grad=True)
+        logits = tiny.network.lm_head(jacobians.answer_target(tiny, clean.states[0], nudges))[0]
+        (
+            logits[vocabulary[str(to.values[step])]] - logits[vocabulary[str(pair.recipient.values[step])]]
+        ).backward()
+        assert_close(found[arm], torch.nn.functional.normalize(nudges.grad, dim=-1), atol=1e-4, rtol=1e-3)
+    _, fed = edit.edited(study, clean, found["embedding"], slot=2, strength=0.5)
+    assert_close(fed[0, 0] - clean.slots[0, 1], 0.5 * clean.slots[0, 1].norm() * found["embedding"][0, 1])
+
+
+def test_the_mean_leaves_out_a_problems_own_slots(tiny, tmp_path, monkeypatch):
+    study, replayed = Study(tiny, EvaluationSettings(pairs=1, max_new_tokens=1)), []
+    monkeypatch.setattr(
+        type(tiny),
+        "replay",
+        lambda _, state, given, n: replayed.append(given) or tiny.answer(state, given, n),
+    )
+    accuracy.measure(study, Run(tmp_path, {}))
+    mean, noise = replayed  # of the longer problem, then the shorter
+    assert_close(mean, study.slots(study.problems), atol=1e-4, rtol=1e-4)
+    assert_close(noise.norm(dim=-1), mean.flip(0).norm(dim=-1))
+
+
+def test_each_kind_of_donor_differs_as_it_says():
+    for number, story in enumerate(stories.stories("test", 20, 0, steps=3)):
+        for step, value in enumerate(("sum", "product")):
+            different, crossed, same = (
+                slots.pair_for(number, story, value, kind, 0) for kind in slots.PREDICTED
+            )
+            changed = {name for name in "abcd" if getattr(different.donor, name) != getattr(story, name)}
+            assert changed <= [{"a", "b"}, {"c"}][step] and different.donor.values[step] != story.values[step]
+            assert crossed.hybrid.values[-1] == crossed.donor.values[step] * [story.c, 1][step] + story.d
+            assert len({one.values[-1] for one in crossed[1:]}) == 3
+            assert same is None or (same.donor != story and same.donor.values[step:] == story.values[step:])
+
+
+def test_the_null_tells_a_carried_value_from_a_disturbance():
+    rng = np.random.default_rng(0)
+    pairs = [
+        {"own": 2 + row % 2, "given": int(rng.integers(4, 9)), "factor": 3, "offset": 1} for row in range(100)
+    ]
+    carried = [str(3 * pair["given"] + 1) for pair in pairs]
+    hit, constant, kept = slots.permutation_null(pairs, [carried, ["16"] * 100, ["7", "junk"] * 50])
+    assert (hit["count"], hit["p_value"]) == (100, 0.001) and hit["null_rate"] == pytest.approx(
+        0.21, abs=0.03
+    )
+    assert constant["count"] > 0 and constant["null_rate"] == constant["rate"] and constant["p_value"] == 1
+    assert (kept["count"], kept["null_rate"]) == (0, 0)
+
+
+def test_eligibility_follows_the_studys_rule(small):
+    steps = ("<<2*8=16.00>>", "<<1+1=25>>", "<<9*9=81>>", "<<1+2=3>>")
+    problem = Problem("From 1,250 at $25.00, in 2.16 days?", steps, "81.0")
+    assert trace.eligible_values(problem, small.vocabulary) == {1: "16"}
+    assert trace.eligible_values(
+        replace(problem, steps=("<<=900>>", "<<=1/2>>", "<<=1>>")), small.vocabulary
+    ) == {3: "1"}
+    wrong = trace.wrong_values(problem, Counter(["16", "25", "3", "7", "9"]), np.random.default_rng(0))
+    assert len(wrong) == 32 and set(wrong) == {"7", "9"}
+
+
+def test_a_rank_is_that_of_the_better_spelling():
+    logits = np.array([[0.0, 5.0, 3.0, 4.0], [9.0, 1.0, 2.0, 3.0]])
+    assert trace.ranks(logits, np.array([[0, 2], [1, 1]])).tolist() == [[3, 1], [1, 4]]
+
+
+def test_the_trace_reads_slots_without_a_second_norm(whole, small):
+    trial = select(whole.trials, kind="readout", problem=0, step=1)[0]
+    prompt = small.vocabulary.prompt(stories.stories("test", 1, 0)[0].problem.question)
+    logits = small.network.lm_head(loop.think(small.network, loop.read(small.network, [prompt]), 6)[1][0])
+    assert trial["ranks"] == ((logits > logits[:, [small.vocabulary[trial["value"]]]]).sum(1) + 1).tolist()
+
+
+def test_a_users_file_is_scored_as_numbers_and_traced(tmp_path):
+    question = "Each box holds 4 red and 9 blue pens. Ann buys 8 boxes. How many pens does Ann have?"
+    path = tmp_path / "mine.txt"
+    path.write_text(f"{question}|| #### 104.00\n\n{question}||<<=13>> <<=104>> <<=50>> <<=105>> #### 105\n")
+    answers = run(tmp_path / "accuracy", "accuracy", data=str(path)).tables["answers"]
+    assert [(row["origin"], row["correct"]) for row in answers] == [
+        ("mine.txt, line 1", True),
+        ("mine.txt, line 3", False),
+    ]
+    best = run(tmp_path / "trace", "trace", data=str(path)).tables["trace_best"]
+    assert [row["problems"] for row in select(best, subset="all_three_eligible")] == [1, 1, 1]
+
+    path.write_text(f"{question}|| #### 104\nAnn has 3 ducks.|| #### 3\n")
+    with pytest.raises(ValueError, match=r"mine.txt, line 2: .* 'ducks'"):
+        run(tmp_path / "refused", "all", data=str(path))
+    assert not (tmp_path / "refused").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pairs": 193}, "192"),
+        ({"experiment": "conflict", "data": "mine.txt"}, "generates its problems"),
+        ({"lens": {"most": 8}}, "set both"),
+        ({"lens": {"shards": 2}}, "experiment=lens"),
+        ({"arms": {"identity": ["feedback"]}}, "is the study's"),
+        ({"arms": EvaluationSettings().arms | {"mine": ["feedback", "question_kv"]}}, "never acts"),
+    ],
+)
+def test_impossible_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        EvaluationSettings(**options)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_gives_the_cpus_answers(whole, tmp_path):
+    found = run(tmp_path, "all", device="cuda")
+    assert found.tables["interventions"] == whole.tables["interventions"]
+    assert found.summary["accuracy"] == whole.summary["accuracy"]

@@ -1,0 +1,86 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from coconut_eval import jacobians, lens_fits
+from coconut_eval.settings import LensSettings
+from coconut_eval.tokens import END
+from rlt.runs.run import Run
+
+PROMPTS = [[number + 1, 5, 9, number + 20][: 2 + number % 3] for number in range(8)]
+
+
+def fit(model, folder, fits=(), weights="ours", **options):
+    start = lens_fits.merged_halves(model, "task", weights, "recipe", map(str, fits))
+    settings = LensSettings(**{"first": 2, "most": 8, "tolerance": 0} | options)
+    return lens_fits.grow(model, "task", PROMPTS[: settings.most], start, settings, Run(folder, {}))
+
+
+def test_jacobians_are_total_derivatives_of_the_plain_model(tiny, plain, monkeypatch):
+    monkeypatch.setattr(jacobians, "ROWS_AT_ONCE", 5)
+    double = replace(tiny, network=copy.deepcopy(tiny.network).double())
+    closing = [tiny.vocabulary[END], tiny.vocabulary["###"]]
+
+    def target(nudges):
+        return plain(double, PROMPTS[2], lambda slot, vector: vector + nudges[slot - 1], closing)[1][-1]
+
+    expected = torch.autograd.functional.jacobian(target, torch.zeros(3, 16, dtype=torch.double))
+    assert_close(
+        jacobians.jacobians(tiny, PROMPTS[2]), expected.transpose(0, 1).float(), atol=1e-4, rtol=1e-3
+    )
+
+
+def test_the_run_time_checks_pass_and_can_fail(tiny, monkeypatch):
+    assert all(row["error"] < 0.01 for row in jacobians.check_jacobians(tiny, PROMPTS[2], 0))
+    true = jacobians.jacobians
+    monkeypatch.setattr(jacobians, "jacobians", lambda *given: true(*given).mT)
+    with pytest.raises(ValueError, match="serial"):
+        jacobians.check_jacobians(tiny, PROMPTS[2], 0)
+
+
+@pytest.mark.parametrize(("tolerance", "sizes"), [(0, [2, 4, 8]), (1e6, [2])])
+def test_a_fit_doubles_until_its_halves_agree(tiny, tmp_path, tolerance, sizes):
+    mean, record = fit(tiny, tmp_path, tolerance=tolerance)
+    each = torch.stack([jacobians.jacobians(tiny, prompt) for prompt in PROMPTS[: sizes[-1]]])
+    assert [row["prompts"] for row in record if row["slot"] == 1] == sizes
+    assert_close(mean, each.mean(0))
+    gap = (each[::2, -1].mean(0) - each[1::2, -1].mean(0)).norm() / mean[-1].norm()
+    assert record[-1]["disagreement"] == pytest.approx(gap.item(), rel=1e-4)
+
+
+def test_an_interrupted_fit_resumes_exactly_and_repeats_nothing(tiny, tmp_path, monkeypatch):
+    expected, calls = fit(tiny, tmp_path / "whole"), []
+
+    def counted(model, prompt):
+        calls.append(prompt)
+        if len(calls) == 6:
+            raise KeyboardInterrupt
+        return jacobians.jacobians(model, prompt)
+
+    monkeypatch.setattr(lens_fits, "jacobians", counted)
+    with pytest.raises(KeyboardInterrupt):
+        fit(tiny, tmp_path / "cut")
+    mean, record = fit(tiny, tmp_path / "cut")
+    assert torch.equal(mean, expected[0]) and record == expected[1] and len(calls) == 9
+
+
+def test_shards_merge_into_the_whole_fit(tiny, tmp_path, monkeypatch):
+    shards = [tmp_path / name for name in "abc"]
+    for shard, folder in enumerate(shards):
+        fit(tiny, folder, shard=shard, shards=3)
+    whole, _ = fit(tiny, tmp_path / "whole")
+    assert_close(fit(tiny, tmp_path / "one missing", shards[:2])[0], whole)
+    monkeypatch.delattr(lens_fits, "jacobians")  # nothing is left to compute
+    assert_close(fit(tiny, tmp_path / "merged", shards)[0], whole)
+
+    for options, message in [
+        ({"fits": shards, "weights": "theirs"}, "other weights"),
+        ({"fits": shards * 2}, "count twice"),
+        ({"fits": shards, "most": 4}, "Raise lens.most"),
+        ({"fits": [tmp_path]}, "not the folder of a finished lens run"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fit(tiny, tmp_path / "refused", **options)

@@ -1,0 +1,58 @@
+"""The real size: GPT-2 small, in the original code's layout, against that code's stored outputs."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import coconut_eval
+from coconut_eval import loop, sources
+from coconut_eval.model import Coconut
+from coconut_eval.tokens import END, LATENT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def checkpoint(shared, tmp_path_factory):
+    shapes = json.loads((shared / "reference/coconut/state_dict_shapes.json").read_text())
+    gpt2 = load_file(sources.locate(sources.GPT2)[0])
+    rows = gpt2["wte.weight"]
+    gpt2["wte.weight"] = torch.cat([rows, (rows[[16791, 4211, 28]] + rows[[892, 383, 30]]) / 2])
+    tensors = {
+        key: gpt2.get(key.removeprefix("base_causallm.transformer."), gpt2["wte.weight"]) for key in shapes
+    }
+    assert {key: list(value.shape) for key, value in tensors.items()} == shapes
+    path = tmp_path_factory.mktemp("reference") / "checkpoint_0"
+    torch.save(tensors, path)
+    yield path
+    path.unlink()
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_the_loop_matches_the_original_code(shared, checkpoint, together):
+    cases = [json.loads(line) for line in (shared / "reference/coconut/cases.jsonl").read_text().splitlines()]
+    expected = load_file(shared / "reference/coconut/expected.safetensors")
+    loaded = coconut_eval.load(checkpoint, latents=6)
+    vocabulary, network = loaded.vocabulary, loaded.network
+    for index, case in enumerate(cases):
+        model, row = Coconut(network, vocabulary, case["latents"]), index if together else 0
+        questions = [one["question"] for one in (cases if together else [case])]
+        prompts = [vocabulary.prompt(question) for question in questions]
+        assert [*prompts[row], *[vocabulary[LATENT]] * model.latents, vocabulary[END]] == case["prompt_ids"]
+        solution = model.solve(questions)[row]
+        assert solution.token_ids == case["generated_ids"]
+        torch.testing.assert_close(solution.feedback, expected[f"{index}.feedback"], atol=2e-3, rtol=0)
+        state, _ = loop.think(network, loop.read(network, prompts), model.latents)
+        state, _ = loop.advance(network, state, loop.embed(network, [vocabulary[END]], len(prompts)))
+        logits = loop.unembed(network, state.output)[row, expected[f"{index}.top_ids"]]
+        torch.testing.assert_close(logits, expected[f"{index}.top_logits"], atol=2e-3, rtol=0)
+    assert vocabulary.encode("###") == [21017]
+    assert [vocabulary.decode([token]) for token in vocabulary.spellings("18")] == ["18", " 18"]
+
+
+def test_a_model_that_solves_nothing_has_no_qualifying_pair(checkpoint, tmp_path):
+    options = {"latents": 6, "pairs": 4, "max_new_tokens": 3, "logger": "none", "out": str(tmp_path)}
+    results = coconut_eval.run("conflict", checkpoint=str(checkpoint), **options)
+    assert results.finding.startswith("No pair qualifies")

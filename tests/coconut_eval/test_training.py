@@ -1,0 +1,152 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import coconut_eval
+from coconut_eval import registers, stories, training
+from coconut_eval.curriculum import Curriculum, StagedData, StagedLearner
+from coconut_eval.problems import Problem
+from coconut_eval.settings import MatchedSettings, TrainSettings
+from coconut_eval.tokens import END
+from rlt.runs.results import select
+from rlt.settings import Recipe
+
+CURRICULUM = Curriculum((3, 2, 4), latents_per_step=2)
+PROBLEMS = [Problem("Ann has 4 pens.", ("=13", "=104", "=99"), "99"), Problem("Ben has 2.", ("=5",), "5")]
+QUICK = {"model": {"width": 16, "heads": 2}, "stage_steps": (3, 3, 2), "batch_size": 4, "validate_every": 2}
+
+
+def train(folder, **options):
+    return training.train(TrainSettings(out=str(folder), logger="none", **QUICK | options))
+
+
+def weights(results):
+    return load_file(results.folder / "model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("trained"))
+
+
+def test_each_stage_drops_a_step_and_the_last_drops_all(tiny):
+    texts = [
+        tiny.vocabulary.decode(CURRICULUM.continuation(tiny.vocabulary, PROBLEMS[0], stage)[1:-1])
+        for stage in range(3)
+    ]
+    assert texts == ["= 13 = 104 = 99 ### 99", "= 104 = 99 ### 99", "### 99"]
+    learner = StagedLearner(tiny.network, Recipe(), CURRICULUM)
+    assert [step for step in range(9) if learner.restarts_optimizer(step)] == [0, 3, 5]
+
+
+def test_the_loss_and_its_gradient_are_the_plain_models(plain):
+    model = training.untrained(stories.vocabulary(), TrainSettings(**QUICK).model, 2, seed=1)
+    batch = StagedData(model.vocabulary, CURRICULUM, list, [], 2).encode(PROBLEMS, 1, blind_share=0)
+    loss, exact = StagedLearner(model.network, Recipe(), CURRICULUM).score(batch, 1)
+    logits, targets = [], []
+    for problem in PROBLEMS:
+        text = CURRICULUM.continuation(model.vocabulary, problem, 1)
+        assert text[0] == model.vocabulary[END]
+        _, outputs = plain(model, model.vocabulary.prompt(problem.question), then=text[:-1])
+        logits.append(model.network.lm_head(outputs[1 - len(text) :]))
+        targets += text[1:]
+    expected = F.cross_entropy(torch.cat(logits), torch.tensor(targets))
+    parameters = list(model.network.parameters())
+    assert_close(loss, expected)
+    assert_close(
+        torch.autograd.grad(loss, parameters), torch.autograd.grad(expected, parameters), atol=1e-5, rtol=1e-3
+    )
+    assert not exact.any()
+
+
+def test_only_rows_with_latents_and_no_text_step_are_blind(tiny):
+    data = StagedData(tiny.vocabulary, CURRICULUM, list, [], 4)
+    blind = [data.encode(PROBLEMS * 2, stage, blind_share=0.5)[2].tolist() for stage in range(3)]
+    assert blind == [[False] * 4, [False, True, False, False], [True, True, False, False]]
+    assert TrainSettings(base="gpt2").blind == 0
+
+
+def test_a_runs_folder_loads_with_its_latents(trained):
+    assert coconut_eval.load(trained.folder).latents == 4
+    assert trained.summary["steps"] == 8 and trained.summary["passed_gate"] is False
+    assert [row["stage"] for row in trained.tables["history"]] == [0, 1, 1, 2]
+
+
+def test_an_interrupted_run_ends_with_the_same_weights(trained, tmp_path, monkeypatch):
+    loss = StagedLearner.loss
+
+    def failing(learner, batch):
+        if learner.steps_done == 5:
+            raise OSError("cut")
+        return loss(learner, batch)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="cut"):
+        patch.setattr(StagedLearner, "loss", failing)
+        train(tmp_path)
+    assert_close(weights(train(tmp_path)), weights(trained), atol=0, rtol=0)
+
+
+def test_fine_tuning_on_a_file(trained, tmp_path):
+    path = tmp_path / "train.txt"
+    path.write_text("".join(f"Ann has {count} pens.|| #### {count}\n" for count in range(1, 21)))
+    options = {
+        "model": {},
+        "base": str(trained.folder),
+        "data": str(path),
+        "stage_steps": (20, 20),
+        "validate_every": 20,
+    }
+    tuned = train(tmp_path / "run", learning_rate=0.01, **options)
+    assert tuned.tables["history"][-1]["loss"] < trained.tables["history"][-1]["loss"] / 2
+    assert coconut_eval.load(tuned.folder).latents == 2 and len(select(tuned.trials, kind="validation")) == 2
+
+    path.write_text(path.read_text() + "pens " * 70 + "|| #### 1\n")
+    with pytest.raises(ValueError, match=r"train.txt, line 21: too long"):
+        train(tmp_path / "refused", **options)
+
+
+def test_an_epoch_shows_each_row_once():
+    drawn = [row for step in range(5) for row in training._draw_rows(list(range(10)), 0, 4, step)]
+    assert sorted(drawn[:10]) == sorted(drawn[10:]) == list(range(10)) and drawn[:10] != drawn[10:]
+
+
+def test_register_programs_as_problems():
+    (problem,) = registers.as_problems(
+        torch.tensor([registers.TASK.parse("+3 neg +1 +4 +2 +2 neg neg")]).numpy()
+    )
+    assert (problem.steps, problem.answer) == (("=2", "=2", "=1", "=1"), "1")
+    assert all(
+        own.answer != donor.answer for own, donor in zip(*registers.distinct_pairs(256, 0), strict=True)
+    )
+
+
+def test_the_matched_run_has_the_comparisons_fields(tmp_path):
+    results = registers.compare(
+        MatchedSettings(steps=10, batch_size=4, pairs=8, out=str(tmp_path), logger="none")
+    )
+    assert results.summary["parameters"] == pytest.approx(133_248, rel=0.1)
+    assert results.summary["examples"] == 4 * results.tables["history"][-1]["step"] == 40
+    rows = select(results.tables["interventions"], subset="all", outcome="donor")
+    sites = [(arm, step, 4 - step, 8) for arm in ("state", "input") for step in range(4)]
+    assert [(row["arm"], row["step"], row["remaining"], row["total"]) for row in rows] == sites
+
+
+@pytest.mark.slow
+def test_two_processes_match_one_on_the_joined_batch(trained, tmp_path):
+    shared = train(tmp_path, processes=2)
+    losses = [[row["loss"] for row in results.tables["history"]] for results in (shared, trained)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    # Adam turns the rounding in a key bias's gradient, which is zero in theory, into whole steps.
+    first, second = (
+        {key: value for key, value in weights(one).items() if "c_attn.bias" not in key}
+        for one in (shared, trained)
+    )
+    assert_close(first, second, atol=2e-5, rtol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_trains_like_the_cpu(trained, tmp_path):
+    found = train(tmp_path, device="cuda").tables["history"]
+    assert found[-1]["loss"] == pytest.approx(trained.tables["history"][-1]["loss"], rel=1e-3)
