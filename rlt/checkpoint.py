@@ -95,9 +95,7 @@ def load(source: str | Path, device: str = "cpu") -> Checkpoint:
     if not path.is_file():
         if (folder / "work" / "checkpoint.pt").exists():
             raise ValueError(f"the training in {folder} has not finished; run its command again to resume it")
-        raise ValueError(
-            f"{source} is neither a folder with a model.json nor a shipped name: {', '.join(names)}"
-        )
+        raise ValueError(f"{source} is neither a folder with a model.json nor a shipped name: {', '.join(names)}")
     about = read_json(path)
     require_format(about, path)
     try:
@@ -113,7 +111,5 @@ def load(source: str | Path, device: str = "cpu") -> Checkpoint:
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
-        raise ValueError(
-            f"the weights in {folder} do not fit the architecture and task in model.json"
-        ) from error
+        raise ValueError(f"the weights in {folder} do not fit the architecture and task in model.json") from error
     return Checkpoint(model.to(device), task, folder.resolve().name, about)

@@ -62,9 +62,7 @@ def _own_folder(settings: S) -> S:
     job = HydraConfig.get()
     if job.mode != RunMode.MULTIRUN or not isinstance(settings, RunSettings) or settings.out is None:
         return settings
-    folder = (
-        re.sub(r"[^\w.+-]+", "_", job.job.override_dirname) or "run"
-    )  # `=` would need quotes in checkpoint=
+    folder = re.sub(r"[^\w.+-]+", "_", job.job.override_dirname) or "run"  # `=` would need quotes in checkpoint=
     return settings.model_copy(update={"out": str(Path(settings.out) / folder)})
 
 

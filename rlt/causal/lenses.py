@@ -73,9 +73,7 @@ class LensFit:
 
     def merge(self, other: "LensFit") -> "LensFit":
         if self.weights != other.weights:
-            raise ValueError(
-                f"these lenses belong to other weights: {self.weights:.12} and {other.weights:.12}"
-            )
+            raise ValueError(f"these lenses belong to other weights: {self.weights:.12} and {other.weights:.12}")
         if self.recipe != other.recipe:
             raise ValueError(f"these lenses were fitted differently: {self.recipe!r} and {other.recipe!r}")
         if shared := sorted(set(self.prompts) & set(other.prompts)):

@@ -22,9 +22,7 @@ def outcome(answer: object, recipient: object, donor: object, hybrid: object = N
     return "other"
 
 
-def intervention_table(
-    trials: Iterable[Row], by: Sequence[str], outcomes: Sequence[str] = OUTCOMES
-) -> list[Row]:
+def intervention_table(trials: Iterable[Row], by: Sequence[str], outcomes: Sequence[str] = OUTCOMES) -> list[Row]:
     """The rate of each outcome at each combination of `by`, over all pairs and the jointly correct ones."""
     table = []
     for key, rows in group(trials, by):
@@ -32,9 +30,7 @@ def intervention_table(
             counts = Counter(row["outcome"] for row in members)
             note = {} if members else {"note": NO_PAIRS}
             for name in outcomes:
-                table.append(
-                    key | {"subset": subset, "outcome": name} | rate(counts[name], len(members)) | note
-                )
+                table.append(key | {"subset": subset, "outcome": name} | rate(counts[name], len(members)) | note)
     return table
 
 
@@ -49,9 +45,7 @@ def difference_table(
             for arm, versus in contrasts:
                 pairs = [pair for name, pair in hits if name == arm]
                 found = paired_difference([hits[arm, p] for p in pairs], [hits[versus, p] for p in pairs])
-                table.append(
-                    key | {"arm": arm, "versus": versus, "subset": subset, "outcome": wanted} | found
-                )
+                table.append(key | {"arm": arm, "versus": versus, "subset": subset, "outcome": wanted} | found)
     return table
 
 

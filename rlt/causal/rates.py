@@ -39,9 +39,7 @@ def bootstrap(values: ArrayLike, statistic: Callable = np.mean) -> tuple[float, 
     if np.ptp(values) == 0:  # every resample is the sample
         return (float(statistic(values, axis=0)),) * 2
     batch = max(1, 2**22 // len(values))
-    found = stats.bootstrap(
-        (values,), statistic, n_resamples=RESAMPLES, batch=batch, method="percentile", rng=0
-    )
+    found = stats.bootstrap((values,), statistic, n_resamples=RESAMPLES, batch=batch, method="percentile", rng=0)
     return float(found.confidence_interval.low), float(found.confidence_interval.high)
 
 

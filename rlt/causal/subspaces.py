@@ -34,9 +34,7 @@ class Interchange(NamedTuple):
 def learn_subspace(batches: Sequence[Interchange], rank: int, steps: int) -> Float[Tensor, "width rank"]:
     """The search starts from the directions in which donors differ most, since a random start may see no slope."""
     differences = torch.cat([batch.donor - batch.recipient for batch in batches])
-    directions = (
-        torch.linalg.eigh(differences.T @ differences).eigenvectors[:, -rank:].clone().requires_grad_()
-    )
+    directions = torch.linalg.eigh(differences.T @ differences).eigenvectors[:, -rank:].clone().requires_grad_()
     optimizer = torch.optim.Adam([directions], LEARNING_RATE)
     with torch.enable_grad():
         for step, batch in enumerate(islice(cycle(batches), steps)):
@@ -47,9 +45,7 @@ def learn_subspace(batches: Sequence[Interchange], rank: int, steps: int) -> Flo
     return torch.linalg.qr(directions.detach()).Q
 
 
-def random_subspaces(
-    width: int, rank: int, trials: Iterable[int], seed: int
-) -> Float[Tensor, "batch width rank"]:
+def random_subspaces(width: int, rank: int, trials: Iterable[int], seed: int) -> Float[Tensor, "batch width rank"]:
     """One for each trial, so that the trials stay independent and their interval is exact."""
     draws = [generator(seed, "subspace", rank, trial).standard_normal((width, rank)) for trial in trials]
     return torch.linalg.qr(torch.from_numpy(np.stack(draws))).Q.float()

@@ -38,10 +38,7 @@ def _forgetful(subject: Checkpoint, keep: Mapping[Any, int]) -> Checkpoint:
     config, task = subject.model.config, subject.task
     assert isinstance(config, Architecture)
     fields = {"encoder_kv": "encoder_window", "encoder_memory": "memory_window"}
-    windows = {
-        fields[name]: min(count + 1, getattr(config, fields[name]) or count + 1)
-        for name, count in keep.items()
-    }
+    windows = {fields[name]: min(count + 1, getattr(config, fields[name]) or count + 1) for name, count in keep.items()}
     model = build(config.model_copy(update=windows), task)
     model.load_state_dict(subject.model.state_dict())
     return replace(subject, model=model.to(subject.device))

@@ -42,9 +42,7 @@ def choose_arms(subject: Checkpoint, names: Iterable[str] | None, extra: Mapping
         names += [channel for channel in known if channel not in covered]
     if taken := [name for name in extra if name in (*CHECKED, *STUDY_ARMS, *known)]:
         raise ValueError(f"there is already an arm named {taken[0]!r}")
-    arms = {
-        name: Arm(channels=STUDY_ARMS.get(name, (name,))) for name in names if name not in (*CHECKED, *extra)
-    }
+    arms = {name: Arm(channels=STUDY_ARMS.get(name, (name,))) for name in names if name not in (*CHECKED, *extra)}
     everything = Arm(channels=tuple(known))
     arms = {
         "identity": Arm(channels=()),
@@ -71,23 +69,17 @@ def swap(recipient: Any, source: Any, channels: Iterable[str]) -> Any:
 
 
 @torch.no_grad()
-def interchange(
-    subject: Checkpoint, pairs: Pairs, arms: Mapping[str, Arm], seed: int, kind: str
-) -> list[Row]:
+def interchange(subject: Checkpoint, pairs: Pairs, arms: Mapping[str, Arm], seed: int, kind: str) -> list[Row]:
     """A trial for each pair and arm, then the checks. The prefixes run once, for all arms."""
     errors, trials = {name: 0.0 for name in CHECKED if name in arms}, []
 
     @cache
     def calibration() -> Any:
-        return state_after(
-            subject, subject.task.draw(MEAN_PROGRAMS, pairs.length, seed, "calibration"), pairs.read
-        )
+        return state_after(subject, subject.task.draw(MEAN_PROGRAMS, pairs.length, seed, "calibration"), pairs.read)
 
     for batch in pairs.batches(rows_at_once(pairs.recipient.shape[1] + 1)):
         programs = {"recipient": batch.recipient, "donor": batch.donor}
-        whole = {
-            name: subject.model(subject.tokens(one))[:, batch.read + 1 :] for name, one in programs.items()
-        }
+        whole = {name: subject.model(subject.tokens(one))[:, batch.read + 1 :] for name, one in programs.items()}
         if any(arm.source == "same_register" for arm in arms.values()):
             programs["same_register"] = same_register_donors(batch, seed)
         states = {name: state_after(subject, one, batch.read) for name, one in programs.items()}
@@ -111,8 +103,7 @@ def interchange(
     where = f"at length {pairs.length}, step {pairs.step}"
     passes = {"recipient": "the recipient's logits", "donor": "the mixed program's logits"}
     return trials + [
-        check(f"{arm} gives {passes[CHECKED[arm]]} {where}", error, TOLERANCE)
-        for arm, error in errors.items()
+        check(f"{arm} gives {passes[CHECKED[arm]]} {where}", error, TOLERANCE) for arm, error in errors.items()
     ]
 
 
@@ -131,9 +122,7 @@ def _with_noise(state: Any, channels: Iterable[str], pairs: Pairs, seed: int) ->
     return state._replace(**{channel: noise(channel) for channel in channels})
 
 
-def _trials(
-    site: Row, pairs: Pairs, answers: Any, expected: Mapping[str, Any], solved: Mapping[str, Any]
-) -> list[Row]:
+def _trials(site: Row, pairs: Pairs, answers: Any, expected: Mapping[str, Any], solved: Mapping[str, Any]) -> list[Row]:
     words, names, rows = pairs.task.answers, list(expected), []
     columns = (
         pairs.ids,
@@ -142,9 +131,7 @@ def _trials(
         solved["recipient"] & solved["donor"],
         *expected.values(),
     )
-    for pair, answer, correct, jointly, *possible in zip(
-        *(column.tolist() for column in columns), strict=True
-    ):
+    for pair, answer, correct, jointly, *possible in zip(*(column.tolist() for column in columns), strict=True):
         whose = names[possible.index(answer)] if answer in possible else "other"
         outcome = whose if whose in ("recipient", "donor", "other") else "hybrid"
         row = site | {"pair": pair, "answer": words[answer], "outcome": outcome}

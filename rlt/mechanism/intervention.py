@@ -23,9 +23,7 @@ def intervene(settings: InterveneSettings, own: Checkpoint | None = None) -> Res
     subject = open_subject(settings, own)
     lengths, seed = lengths_for(subject, settings.lengths, (8, 16, 32)), settings.seed
     if settings.pairs * lengths[-1] > MOST_TOKENS:
-        raise ValueError(
-            f"pairs times length is {settings.pairs * lengths[-1]:,}; the limit is {MOST_TOKENS:,}"
-        )
+        raise ValueError(f"pairs times length is {settings.pairs * lengths[-1]:,}; the limit is {MOST_TOKENS:,}")
     arms, channels = choose_arms(subject, settings.arms, settings.extra_arms), channel_names(subject)
     main = lengths[(len(lengths) - 1) // 2]
 
@@ -37,9 +35,7 @@ def intervene(settings: InterveneSettings, own: Checkpoint | None = None) -> Res
     if settings.controls:
         sources = ("same_register", "mean", "noise")
         controls = {
-            f"{name}: {source}": Arm(channels=(name,), source=source)
-            for name in channels
-            for source in sources
+            f"{name}: {source}": Arm(channels=(name,), source=source) for name in channels for source in sources
         }
         plan.append(("control", drawn[main], controls))
     if settings.sweep:
@@ -54,8 +50,6 @@ def intervene(settings: InterveneSettings, own: Checkpoint | None = None) -> Res
         for kind, one, its_arms in tqdm(plan, "swapping", disable=None, leave=False):
             work = partial(interchange, subject, one, its_arms, seed, kind)
             trials += run.stage(f"{kind}-{one.length}-{one.step}", work)
-        return trials + [
-            {"kind": "arm", "arm": name} | arm.model_dump(mode="json") for name, arm in arms.items()
-        ]
+        return trials + [{"kind": "arm", "arm": name} | arm.model_dump(mode="json") for name, arm in arms.items()]
 
     return experiment("intervene", settings, subject, measure, analyse)

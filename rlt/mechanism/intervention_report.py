@@ -16,9 +16,7 @@ SITE = ("length", "step", "arm")
 def analyse(trials: list[Row]) -> Report:
     (about,), swaps = select(trials, kind="subject"), select(trials, kind="swap")
     tested = {
-        row["arm"]: row["channels"]
-        for row in select(trials, kind="arm", source="donor")
-        if row["arm"] not in CHECKED
+        row["arm"]: row["channels"] for row in select(trials, kind="arm", source="donor") if row["arm"] not in CHECKED
     }
     table = intervention_table(swaps, SITE)
     baseline = rate_table(select(swaps, arm="identity"), ["length"], "recipient_correct")
@@ -70,12 +68,8 @@ def analyse(trials: list[Row]) -> Report:
         if weak := [str(row["length"]) for row in baseline if row["rate"] < about["gate"]]:
             finding += f" The model fails the gate at length {', '.join(weak)}, where no conclusion is drawn."
     summary |= {f"donor_rate/{row['arm']}": row["rate"] for row in select(here, outcome="donor")}
-    headline = [
-        {key: value for key, value in row.items() if key != "note"} for row in select(here, outcome="donor")
-    ]
-    return Report(
-        f"What carries the register in {about['checkpoint']}?", finding, summary, sections, headline
-    )
+    headline = [{key: value for key, value in row.items() if key != "note"} for row in select(here, outcome="donor")]
+    return Report(f"What carries the register in {about['checkpoint']}?", finding, summary, sections, headline)
 
 
 def _finding(donor_rows: list[Row], tested: dict[str, list[str]]) -> tuple[str | None, str]:
@@ -114,9 +108,7 @@ def _positions(trials: list[Row], subset: str, pairs: str) -> list[Section]:
     if not trials:
         return []
     table = intervention_table(trials, SITE)
-    figure = figures.heat_map(
-        select(table, subset=subset, outcome="donor"), "step", "arm", label="donor answers"
-    )
+    figure = figures.heat_map(select(table, subset=subset, outcome="donor"), "step", "arm", label="donor answers")
     text = f"Each channel after each token, at length {trials[0]['length']}, over {pairs}. Each step has its own pairs."
     return [Section("Every channel at every position", text, {"positions": figure}, {"positions": table})]
 

@@ -51,9 +51,7 @@ class Pairs:
 def draw_pairs(task: Task, count: int, length: int, step: int, seed: int, stream: str = "test") -> Pairs:
     """Pairs whose registers differ at `step`. Pair i is the same however many are drawn."""
     if not 1 <= step < length:
-        raise ValueError(
-            f"a site needs tokens on both sides, so step {step} does not exist at length {length}"
-        )
+        raise ValueError(f"a site needs tokens on both sides, so step {step} does not exist at length {length}")
     blocks = []
     for block in range(-(-count // BLOCK)):
         rng = generator(seed, stream, "pairs", length, step, block)
@@ -91,9 +89,7 @@ def same_register_donors(pairs: Pairs, seed: int) -> Programs:
         )
         for _ in range(ROUNDS // BLOCK):
             candidates = splice(task.sample(rng, BLOCK, pairs.length), recipient[None], pairs.read)
-            if len(
-                found := candidates[(task.solve(candidates) == values)[:, [pairs.read - 1, -1]].all(axis=1)]
-            ):
+            if len(found := candidates[(task.solve(candidates) == values)[:, [pairs.read - 1, -1]].all(axis=1)]):
                 donors.append(found[0])
                 break
         else:
@@ -129,7 +125,5 @@ def _members(programs: Programs, count: int, split: str) -> np.ndarray:
     homes = np.array([zlib.crc32(program.astype("<i8").tobytes()) for program in programs]) % len(SPLITS)
     rows = np.flatnonzero(homes == SPLITS.index(split))
     if len(rows) < count:
-        raise ValueError(
-            f"there are too few different programs to hold out a {split} set; use a greater length"
-        )
+        raise ValueError(f"there are too few different programs to hold out a {split} set; use a greater length")
     return rows[:count]

@@ -112,6 +112,4 @@ def analyse(trials: list[Row]) -> Report:
         sections.append(section)
         summary |= dict.fromkeys(more) if failure else more
         finding += f" {sentence}"
-    return Report(
-        f"Reading the register in {about['checkpoint']}", failure or finding, summary, sections, last
-    )
+    return Report(f"Reading the register in {about['checkpoint']}", failure or finding, summary, sections, last)

@@ -70,8 +70,7 @@ def read(
             lenses["output_state", "jacobian"] = JacobianLens(jacobians[index], model.readout)
         words = np.array(task.answers)
         readings = {
-            f"{name}/{kind}": words[choose(lens(unknown[name]))].tolist()
-            for (name, kind), lens in lenses.items()
+            f"{name}/{kind}": words[choose(lens(unknown[name]))].tolist() for (name, kind), lens in lenses.items()
         }
         end = task.preamble + index + 1
         prefixes = set(map(tuple, fit[:, :end].tolist()))

@@ -26,9 +26,7 @@ def open_subject(settings: ExperimentSettings, own: Checkpoint | None) -> Checkp
 @torch.no_grad()
 def first_state(subject: Checkpoint) -> Any:
     """The state after the start token, which shows what the model carries."""
-    return subject.model.step(
-        subject.model.initial_state(1), subject.tokens(np.empty((1, 0), dtype=np.int64))
-    )[1]
+    return subject.model.step(subject.model.initial_state(1), subject.tokens(np.empty((1, 0), dtype=np.int64)))[1]
 
 
 def channel_names(subject: Checkpoint) -> list[str]:

@@ -32,14 +32,9 @@ def measure(subject: Checkpoint, length: int, settings: ProbeSettings, run: Run)
         "test": settings.programs,
     }
     pairs = {s: split_pairs(subject.task, counts[s], length, length // 2, settings.seed, s) for s in SPLITS}
-    trials = [
-        check_disjoint(**{f"{s} recipients": map(tuple, one.recipient.tolist()) for s, one in pairs.items()})
-    ]
+    trials = [check_disjoint(**{f"{s} recipients": map(tuple, one.recipient.tolist()) for s, one in pairs.items()})]
     calibration = [_at_site(subject, batch) for batch in pairs["calibration"].batches(BATCH)]
-    bases = {
-        rank: learn_subspace(calibration, rank, settings.subspace_steps)
-        for rank in sorted(set(settings.ranks))
-    }
+    bases = {rank: learn_subspace(calibration, rank, settings.subspace_steps) for rank in sorted(set(settings.ranks))}
     write_tensors(
         run.folder / "subspaces.safetensors",
         {f"rank_{r}": basis for r, basis in bases.items()},
@@ -93,14 +88,10 @@ def report(trials: Sequence[Row]) -> tuple[Section, Row, str]:
     table = intervention_table(trials, ("split", "step", "arm", "rank"), ("recipient", "donor", "other"))
     validation, test = (select(table, split=split, subset="all", outcome="donor") for split in SPLITS[1:])
     (full,), (full_test,) = select(validation, arm="full"), select(test, arm="full")
-    passing = [
-        row["rank"] for row in select(validation, arm="learned") if row["rate"] >= ENOUGH * full["rate"]
-    ]
+    passing = [row["rank"] for row in select(validation, arm="learned") if row["rate"] >= ENOUGH * full["rate"]]
     rank = min(passing) if passing and full["low"] > 0.5 else None
     summary: Row = {"smallest_rank": rank}
-    sentence = (
-        f"No subspace tried carries the register; the full output moves it in {in_words(full_test)} of pairs."
-    )
+    sentence = f"No subspace tried carries the register; the full output moves it in {in_words(full_test)} of pairs."
     if rank is not None:
         (learned,), (random,) = (select(test, arm=arm, rank=rank) for arm in ("learned", "random"))
         summary |= {"learned_subspace_rate": learned["rate"], "random_subspace_rate": random["rate"]}

@@ -115,9 +115,7 @@ def analyse(trials: list[Row]) -> Report:
         {"trace": _figure(tokens, write["step"])},
         {"trace": tokens, "baseline": [baseline]},
     )
-    return Report(
-        f"Writing to the register of {about['checkpoint']}", failure or finding, summary, [section], tokens
-    )
+    return Report(f"Writing to the register of {about['checkpoint']}", failure or finding, summary, [section], tokens)
 
 
 def _figure(tokens: list[Row], step: int) -> Figure:
@@ -131,9 +129,7 @@ def _figure(tokens: list[Row], step: int) -> Figure:
         for index, key in enumerate(keys):
             heights = [np.nan if row[key] is None else values.index(row[key]) for row in tokens]
             label = key.replace("_after", ", after the write")
-            axes.plot(
-                steps, heights, "o" if index % 2 else "-", color=figures.PALETTE[index // 2], label=label
-            )
+            axes.plot(steps, heights, "o" if index % 2 else "-", color=figures.PALETTE[index // 2], label=label)
         axes.axvline(step, color="grey", linestyle=":")
         if len(tokens) <= 48:
             axes.set_xticks(steps, [f"{row['token']}\n{row['step']}" for row in tokens])

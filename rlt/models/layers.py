@@ -71,14 +71,10 @@ class Encoder(nn.Module):
     def empty(self, batch: int) -> tuple[History, ...]:
         return tuple(self.final_norm.new_zeros(batch, 0, 2 * len(self.final_norm)) for _ in self.cores)
 
-    def forward(
-        self, x: Sequences, caches: Sequence[History], position: int
-    ) -> tuple[Sequences, list[History]]:
+    def forward(self, x: Sequences, caches: Sequence[History], position: int) -> tuple[Sequences, list[History]]:
         cores: Sequence[Core] = self.cores  # type: ignore[assignment]
         extended = []
-        for core, first, second, cache in zip(
-            cores, self.attention_norms, self.mlp_norms, caches, strict=True
-        ):
+        for core, first, second, cache in zip(cores, self.attention_norms, self.mlp_norms, caches, strict=True):
             x, cache = core.attention(x, first, cache, position, self.window)
             x = core.mlp(x, second)
             extended.append(cache)

@@ -74,9 +74,7 @@ def rotate_pairs(x: Float[Tensor, "*time head_width"], rotation: Rotation) -> Te
 def rope(x: Sequences, position: int, width: int, heads: int) -> Sequences:
     """RoPE on the first `width` features, for tokens from `position` on. The rest pass unchanged."""
     positions = torch.arange(position, position + x.shape[1], device=x.device)
-    turned = rotate_pairs(
-        x[..., :width].unflatten(-1, (heads, -1)), rotation(positions[:, None], width // heads)
-    )
+    turned = rotate_pairs(x[..., :width].unflatten(-1, (heads, -1)), rotation(positions[:, None], width // heads))
     return torch.cat((turned.flatten(-2), x[..., width:]), dim=-1)
 
 
@@ -98,9 +96,7 @@ def attend(queries: Sequences, history: History, heads: int, window: int | None)
         mask = torch.ones(count, total, dtype=torch.bool, device=queries.device).tril(total - count)
         mask = mask if window is None else mask.triu(total - count - window + 1)
     split = queries.unflatten(-1, (heads, -1)).transpose(1, 2)
-    return (
-        F.scaled_dot_product_attention(split, keys, values, mask, is_causal=square).transpose(1, 2).flatten(2)
-    )
+    return F.scaled_dot_product_attention(split, keys, values, mask, is_causal=square).transpose(1, 2).flatten(2)
 
 
 @primitive

@@ -30,9 +30,7 @@ class Recurrent(nn.Module):
 
     def features(self, state: Any) -> dict[str, Float[Tensor, "batch width"]]:
         """What probes read, by name. By default, all that each channel holds."""
-        return {
-            name: torch.cat([t.flatten(1) for t in parts], dim=1) for name, parts in channels(state).items()
-        }
+        return {name: torch.cat([t.flatten(1) for t in parts], dim=1) for name, parts in channels(state).items()}
 
     def readout(self, output: Float[Tensor, "batch width"]) -> Float[Tensor, "batch classes"]:
         """The logits that the channel `output_state` gives directly. Only lenses need it."""
@@ -45,10 +43,7 @@ def rows_at_once(length: int) -> int:
 
 def channels(state: Any) -> dict[str, tuple[Tensor, ...]]:
     """The tensors of each field that holds any."""
-    fields = {
-        name: value if isinstance(value, tuple | list) else (value,)
-        for name, value in state._asdict().items()
-    }
+    fields = {name: value if isinstance(value, tuple | list) else (value,) for name, value in state._asdict().items()}
     return {
         name: tuple(parts)
         for name, parts in fields.items()

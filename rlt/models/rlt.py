@@ -52,20 +52,14 @@ class RLT(Recurrent):
         outputs, (memory, *windows) = scan(self._decode, encoded, carried, start, interval)
         if (boundary := end - end % interval) > start:
             output = outputs[:, boundary - start - 1]
-        return self.readout(outputs), State(
-            output, tuple(windows[: len(self.layers)]), memory, tuple(encoder_kv), end
-        )
+        return self.readout(outputs), State(output, tuple(windows[: len(self.layers)]), memory, tuple(encoder_kv), end)
 
-    def _decode(
-        self, encoded: Sequences, carried: Sequence[History], position: int
-    ) -> tuple[Sequences, list[History]]:
+    def _decode(self, encoded: Sequences, carried: Sequence[History], position: int) -> tuple[Sequences, list[History]]:
         """One chunk of tokens, which all merge the same output."""
         memory = extend(carried[0], linear(encoded, self.to_memory))
         x = self.merge(encoded, newest(carried[-1])) if self.merge else encoded
         following = [earlier(memory, self.config.memory_window)]
-        for layer, core, window in zip(
-            self.layers, self.own_cores or self.encoder.cores, carried[1:], strict=False
-        ):
+        for layer, core, window in zip(self.layers, self.own_cores or self.encoder.cores, carried[1:], strict=False):
             x, window = layer(x, core, window, memory, position)
             following.append(window)
         if self.merge:

@@ -31,9 +31,7 @@ def scan(
     cell: Cell, inputs: Sequences, histories: Sequence[History], position: int, chunk: int = WHOLE
 ) -> tuple[Sequences, list[History]]:
     """Apply `cell` to each chunk of the inputs in turn. Chunks end at multiples of `chunk`, from position 0."""
-    if inputs.is_cpu and not (
-        _plain.get() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
-    ):
+    if inputs.is_cpu and not (_plain.get() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()):
         from rlt.models.fused import function  # loads Numba
 
         if result := function.scan(cell, inputs, histories, position, chunk):

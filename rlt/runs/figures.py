@@ -9,6 +9,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from rlt.runs.files import Row
@@ -19,7 +20,7 @@ PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MARKERS = "osD^vP<>"
 OUTCOME_COLOURS = {"recipient": PALETTE[0], "donor": PALETTE[1], "hybrid": PALETTE[2], "other": "#BBBBBB"}
 STYLE: Any = {
-    "axes.prop_cycle": mpl.cycler(color=PALETTE),
+    "axes.prop_cycle": cycler(color=PALETTE),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlesize": 10,
@@ -80,9 +81,7 @@ def lines(
                 markersize=3.5,
                 label=str(key[series]) if series else None,
             )
-            axes.fill_between(
-                xs, _column(points, "low"), _column(points, "high"), color=colour, alpha=0.15, lw=0
-            )
+            axes.fill_between(xs, _column(points, "low"), _column(points, "high"), color=colour, alpha=0.15, lw=0)
         axes.set(xlabel=x.replace("_", " "), ylabel=ylabel or y.replace("_", " "))
         if "x" in log:
             axes.set_xscale("log")
@@ -116,9 +115,7 @@ def outcome_bars(rows: Sequence[Row], label: str = "arm", panel: str | None = No
             if not np.nansum(shares):
                 continue
             colour = colours[key["outcome"]]
-            bars = axes.barh(
-                places, shares, left=filled[places], color=colour, label=f"{key['outcome']} answer"
-            )
+            bars = axes.barh(places, shares, left=filled[places], color=colour, label=f"{key['outcome']} answer")
             counts = [_share(row) if (row["rate"] or 0) >= 0.25 else "" for row in parts]
             ink = "black" if key["outcome"] == "other" else "white"
             axes.bar_label(bars, counts, label_type="center", color=ink, fontsize=8)
@@ -182,7 +179,7 @@ def _panels(
 ) -> Figure:
     parts = group(rows, [panel] if panel else [])
     with canvas(len(parts), size, columns) as (figure, axes):
-        legend = {}
+        legend: dict[str, Any] = {}
         for one, (key, members) in zip(axes, parts, strict=True):
             draw(one, members)
             if panel:
@@ -191,5 +188,5 @@ def _panels(
             legend |= dict(zip(labels, handles, strict=True))
         if legend:
             room = int(figure.get_figwidth() / (0.5 + 0.075 * max(map(len, legend))))
-            figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=max(1, room))
+            figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=max(1, room))
     return figure

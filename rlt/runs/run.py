@@ -117,15 +117,11 @@ def rebuild(folder: Path, analysis_of: Callable[[str], Analysis], log: bool) -> 
         return _conclude(folder, trials, record, analyse, tracker)
 
 
-def _conclude(
-    folder: Path, trials: list[Row], record: Row, analyse: Analysis, tracker: Tracker | None
-) -> Results:
+def _conclude(folder: Path, trials: list[Row], record: Row, analyse: Analysis, tracker: Tracker | None) -> Results:
     report = analyse(trials)
     if rows := without_kind(trials, "check"):
         text = "The run made these checks on its own data. It stops if an error exceeds its tolerance."
-        report = replace(
-            report, sections=[*report.sections, Section("Checks", text, tables={"checks": rows})]
-        )
+        report = replace(report, sections=[*report.sections, Section("Checks", text, tables={"checks": rows})])
     results = Results(**vars(report), folder=folder, trials=trials, provenance=record["provenance"])
     export(results)
     if tracker:
@@ -162,9 +158,7 @@ def _claim(folder: Path, identity: Row) -> None:
     path = folder / "run.json"
     if not path.exists():
         if found := [name for name in (*OUR_FILES, "work") if (folder / name).exists()]:
-            raise ValueError(
-                f"{folder} already holds {found[0]}, from no run that can resume; choose another out="
-            )
+            raise ValueError(f"{folder} already holds {found[0]}, from no run that can resume; choose another out=")
     elif (folder / "trials.jsonl").exists() or any(folder.glob("work/*")):
         stored = read_json(path)
         require_format(stored, path)

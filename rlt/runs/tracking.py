@@ -88,9 +88,7 @@ class Tracker:
         )
         labels: Row = self._labels | {"group": os.environ.get("WANDB_RUN_GROUP", self._labels["group"])}
         project = os.environ.get("WANDB_PROJECT", "rlt-lab")
-        return wandb.init(
-            project=project, dir=self.folder, mode=mode, reinit="create_new", settings=settings, **labels
-        )
+        return wandb.init(project=project, dir=self.folder, mode=mode, reinit="create_new", settings=settings, **labels)
 
 
 def _table(rows: list[Row]) -> Any:

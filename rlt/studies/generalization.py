@@ -33,9 +33,7 @@ def analyse(trials: list[Row]) -> Report:
         for (task, length), paper in PUBLISHED.items()
         for row in select(table, task=task, model="rlt", length=length)
     ]
-    figure = figures.lines(
-        drawn(table), "length", series="model", panel="task", ylabel="test accuracy", log="x"
-    )
+    figure = figures.lines(drawn(table), "length", series="model", panel="task", ylabel="test accuracy", log="x")
     text = f"Means over all seeds, failures included; a band is the range over seeds. {DIFFERENCES}"
     tables = {"accuracy_spread": table, "accuracy": each_seed(tests, ["length"]), "published": headline}
     sections = [Section("Accuracy by length", text, {"accuracy": figure}, tables), *_causes(trials), trained]
@@ -59,8 +57,6 @@ def _causes(trials: list[Row]) -> list[Section]:
         "An RLT trained with unlimited attention is tested with the older entries of one channel, or both, removed "
         "at every token. The weights do not change. If accuracy comes back, that channel's growth made it fall."
     )
-    figure = figures.lines(
-        drawn(table), "length", series="kept", panel="task", ylabel="test accuracy", log="x"
-    )
+    figure = figures.lines(drawn(table), "length", series="kept", panel="task", ylabel="test accuracy", log="x")
     tables = {"cause_spread": table, "causes": each_seed(tests, ["kept", "length"])}
     return [Section("Why accuracy falls with length", text, {"causes": figure}, tables)]

@@ -55,6 +55,4 @@ def analyse(trials: list[Row]) -> Report:
         ]
     )
     summary = {f"{row['condition']}/{row['arm']}/{row['outcome']}": row["mean_rate"] for row in headline}
-    return Report(
-        "Which channel carries the register, and which the table?", finding, summary, sections, headline
-    )
+    return Report("Which channel carries the register, and which the table?", finding, summary, sections, headline)

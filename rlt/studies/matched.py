@@ -22,9 +22,7 @@ def analyse(trials: list[Row]) -> Report:
         if row["arm"] in ARMS
     ] + [row for row in select(trials, kind="interventions") if "remaining" in row and row["arm"] in TITLES]
     rows = sorted(select(rows, outcome="donor"), key=lambda row: row["remaining"])
-    counted = [
-        row for row in select(rows, subset="jointly_correct") if (row["condition"], row["seed"]) in passed
-    ]
+    counted = [row for row in select(rows, subset="jointly_correct") if (row["condition"], row["seed"]) in passed]
     table = spread(counted, ["condition", "arm", "remaining"])
     headline = [_verdict(members, table) for _, members in group(models, ["condition"])]
     curves = [
@@ -64,13 +62,9 @@ def analyse(trials: list[Row]) -> Report:
         checks(trials),
     ]
     summary = {
-        f"{row['model']}/{key}": row[key]
-        for row in headline
-        for key in ("winner", "state_holds", "input_needs")
+        f"{row['model']}/{key}": row[key] for row in headline for key in ("winner", "state_holds", "input_needs")
     }
-    return Report(
-        "State or input: which wins?", " ".join(map(_sentence, headline)), summary, sections, headline
-    )
+    return Report("State or input: which wins?", " ".join(map(_sentence, headline)), summary, sections, headline)
 
 
 def _models(trials: list[Row]) -> list[Row]:
@@ -85,11 +79,7 @@ def _models(trials: list[Row]) -> list[Row]:
 def _verdict(seeds: list[Row], table: list[Row]) -> Row:
     name = seeds[0]["condition"]
     state, given = (
-        {
-            row["remaining"]: row["mean_rate"] > 0.5
-            for row in select(table, condition=name, arm=arm)
-            if row["seeds"]
-        }
+        {row["remaining"]: row["mean_rate"] > 0.5 for row in select(table, condition=name, arm=arm) if row["seeds"]}
         for arm in TITLES
     )
     holds = max((n for n in state if all(won for m, won in state.items() if m <= n)), default=None)
@@ -97,13 +87,7 @@ def _verdict(seeds: list[Row], table: list[Row]) -> Row:
     winner = None  # decided at the greatest distance
     if state:
         by_state, by_input = state[max(state)], bool(given) and given[max(given)]
-        winner = (
-            "state"
-            if by_state and not by_input
-            else "input"
-            if by_input and not by_state
-            else "neither alone"
-        )
+        winner = "state" if by_state and not by_input else "input" if by_input and not by_state else "neither alone"
     return {
         "model": name,
         "parameters": seeds[0]["parameters"],
@@ -121,7 +105,5 @@ def _verdict(seeds: list[Row], table: list[Row]) -> Row:
 def _sentence(row: Row) -> str:
     if row["winner"] is None:
         return f"{row['model']} fails the capability gate, so no conclusion is drawn."
-    holds = (
-        "gives most answers at no step" if row["state_holds"] is None else f"holds for {row['state_holds']}"
-    )
+    holds = "gives most answers at no step" if row["state_holds"] is None else f"holds for {row['state_holds']}"
     return f"{row['model']}: {row['winner']} wins after {row['steps_tested']} steps, and a transplanted state {holds}."

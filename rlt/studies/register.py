@@ -26,11 +26,7 @@ def analyse(trials: list[Row]) -> Report:
         Section(
             "Accuracy by length",
             "The mean over all seeds, failures included; a band is the range over seeds.",
-            {
-                "accuracy": figures.lines(
-                    drawn(accuracy), "length", series="condition", ylabel="test accuracy", log="x"
-                )
-            },
+            {"accuracy": figures.lines(drawn(accuracy), "length", series="condition", ylabel="test accuracy", log="x")},
             {"accuracy_spread": accuracy, "accuracy": each_seed(tests, ["length"])},
         )
     ]
@@ -55,16 +51,12 @@ def analyse(trials: list[Row]) -> Report:
         )
     summary = {f"donor_rate/{row['arm']}": row["mean_rate"] for row in headline}
     sections += [trained, checks(trials)]
-    return Report(
-        "What carries the RLT's register?", f"{finding} {failures(trained)}", summary, sections, headline
-    )
+    return Report("What carries the RLT's register?", f"{finding} {failures(trained)}", summary, sections, headline)
 
 
 def _swaps(trials: list[Row], swapped: list[Row]) -> Section:
     def of(kind: str, outcome: str, by: str) -> list[Row]:
-        return spread(
-            select(swapped, kind=kind, subset="jointly_correct", outcome=outcome), ["condition", by, "arm"]
-        )
+        return spread(select(swapped, kind=kind, subset="jointly_correct", outcome=outcome), ["condition", by, "arm"])
 
     table, positions, controls = (
         of("interventions", "donor", "length"),
@@ -72,12 +64,8 @@ def _swaps(trials: list[Row], swapped: list[Row]) -> Section:
         of("controls", "recipient", "length"),
     )
     for row in table:
-        row["published"] = (
-            PUBLISHED.get(row["arm"]) if (row["condition"], row["length"]) == ("rlt", 16) else None
-        )
-    pictures = {
-        "swaps": figures.heat_map(drawn(table), "length", "arm", panel="condition", label="donor answers")
-    }
+        row["published"] = PUBLISHED.get(row["arm"]) if (row["condition"], row["length"]) == ("rlt", 16) else None
+    pictures = {"swaps": figures.heat_map(drawn(table), "length", "arm", panel="condition", label="donor answers")}
     if positions:
         pictures["positions"] = figures.heat_map(
             drawn(positions), "step", "arm", panel="condition", label="donor answers"
@@ -97,9 +85,7 @@ def _swaps(trials: list[Row], swapped: list[Row]) -> Section:
 
 
 def _readouts(probed: list[Row]) -> list[Section]:
-    rows = select(probed, kind="probes") + [
-        row for row in select(probed, kind="lenses") if row["lens"] != "probe"
-    ]
+    rows = select(probed, kind="probes") + [row for row in select(probed, kind="lenses") if row["lens"] != "probe"]
     table = spread(rows, ["condition", "channel", "lens", "step"])
     curves = [row | {"panel": f"{row['condition']}: {row['channel']}"} for row in drawn(table)]
     figure = figures.lines(curves, "step", series="lens", panel="panel", ylabel="register read")
@@ -110,11 +96,8 @@ def _readouts(probed: list[Row]) -> list[Section]:
         curves = [row for row in drawn(table) if row["arm"] != "full"]
         figure = figures.lines(curves, "rank", series="arm", panel="condition", ylabel="donor answers")
         ranks = [
-            {key: row[key] for key in ("condition", "seed", "smallest_rank")}
-            for row in select(probed, kind="summary")
+            {key: row[key] for key in ("condition", "seed", "smallest_rank")} for row in select(probed, kind="summary")
         ]
         text = "Learned and random subspaces of the output, on test pairs. The smallest rank is chosen on validation."
-        sections.append(
-            Section("Subspaces", text, {"subspaces": figure}, {"subspace_spread": table, "ranks": ranks})
-        )
+        sections.append(Section("Subspaces", text, {"subspaces": figure}, {"subspace_spread": table, "ranks": ranks}))
     return sections

@@ -33,16 +33,12 @@ LEFT_IN_RUNS = ("history", "differences")  # tables that no study's report reads
 def study(settings: StudySettings) -> Results:
     plan = settings.study
     if unknown := [name for name in plan.only if name not in plan.conditions]:
-        raise ValueError(
-            f"the {plan.name} study has no condition {unknown[0]!r}; it has {', '.join(plan.conditions)}"
-        )
+        raise ValueError(f"the {plan.name} study has no condition {unknown[0]!r}; it has {', '.join(plan.conditions)}")
     conditions = {name: one for name, one in plan.conditions.items() if not plan.only or name in plan.only}
     used = {line.split()[0].replace(".", "_") for one in plan.conditions.values() for line in one.commands}
     if unknown := [name for name in plan.extra if name not in used]:
         raise ValueError(f"study.extra names {unknown[0]!r}, but the study runs {', '.join(sorted(used))}")
-    for (
-        condition
-    ) in conditions.values():  # a mistake in the last command must not wait for the first to finish
+    for condition in conditions.values():  # a mistake in the last command must not wait for the first to finish
         for module, overrides in _lines(condition, settings):
             if name := _ours(module):
                 cli.compose(name, commands.COMMANDS[name][0], *overrides)
@@ -85,9 +81,7 @@ def _lines(condition: Condition, settings: StudySettings) -> Iterator[tuple[str,
         yield module, overrides + shlex.split(settings.study.extra.get(module.replace(".", "_"), ""))
 
 
-def _run(
-    name: str, condition: Condition, seed: int, settings: StudySettings, root: Path, parent: int
-) -> list[Row]:
+def _run(name: str, condition: Condition, seed: int, settings: StudySettings, root: Path, parent: int) -> list[Row]:
     """One seed of one condition. Each row of its tables becomes a trial of the study, of the table's kind."""
     _die_with(parent)
     labels = {"condition": name, "task": condition.task, "model": condition.model, "seed": seed}
@@ -105,14 +99,10 @@ def _run(
         _call(module, overrides)
         folders.append(folder)
         results, where = read_json(folder / "results.json"), labels | {"command": module, "index": index}
-        trials.append(
-            results["summary"] | where | {"kind": "summary", "hashes": results["provenance"]["hashes"]}
-        )
+        trials.append(results["summary"] | where | {"kind": "summary", "hashes": results["provenance"]["hashes"]})
         for table, rows in results["tables"].items():
             if table not in LEFT_IN_RUNS:
-                trials += [
-                    row | where | {"kind": "run_check" if table == "checks" else table} for row in rows
-                ]
+                trials += [row | where | {"kind": "run_check" if table == "checks" else table} for row in rows]
     return trials
 
 

@@ -15,17 +15,13 @@ def spread(rows: Iterable[Row], by: Sequence[str]) -> list[Row]:
     for key, members in group(rows, by):
         rates = [row["rate"] for row in members if row["rate"] is not None]
         found = (fmean(rates), min(rates), max(rates)) if rates else (None,) * 3
-        table.append(
-            key | {"seeds": len(rates)} | dict(zip(("mean_rate", "min_rate", "max_rate"), found, strict=True))
-        )
+        table.append(key | {"seeds": len(rates)} | dict(zip(("mean_rate", "min_rate", "max_rate"), found, strict=True)))
     return table
 
 
 def drawn(table: Iterable[Row]) -> list[Row]:
     """A spread as `figures` takes it: the band is the range over seeds."""
-    return [
-        row | {"rate": row["mean_rate"], "low": row["min_rate"], "high": row["max_rate"]} for row in table
-    ]
+    return [row | {"rate": row["mean_rate"], "low": row["min_rate"], "high": row["max_rate"]} for row in table]
 
 
 def in_words(row: Row) -> str:
@@ -41,8 +37,7 @@ def each_seed(rows: Iterable[Row], keys: Sequence[str]) -> list[Row]:
 def capable(trials: list[Row], command: str) -> list[Row]:
     """The rows of `command` from models that passed its capability gate; the rest support no conclusion."""
     passed = {
-        (row["condition"], row["seed"])
-        for row in select(trials, kind="summary", command=command, passed_gate=True)
+        (row["condition"], row["seed"]) for row in select(trials, kind="summary", command=command, passed_gate=True)
     }
     return [row for row in select(trials, command=command) if (row["condition"], row["seed"]) in passed]
 
@@ -59,9 +54,7 @@ def trainings(trials: list[Row]) -> Section:
         }
         for key, members in group(rows, ["condition", "parameters"])
     ]
-    text = (
-        "Every training, with those that failed their gate. Each has its own folder and report under runs/."
-    )
+    text = "Every training, with those that failed their gate. Each has its own folder and report under runs/."
     return Section("Trainings", text, tables={"gates": gates, "trainings": rows})
 
 

@@ -101,16 +101,12 @@ class Task:
         for position, word in enumerate(words):
             if (symbol := ids.get(word.casefold())) is None:
                 known = " ".join(self.symbols[:30]) + " ..." * (len(self.symbols) > 30)
-                raise ValueError(
-                    f"token {position + 1}, {word!r:.40}, is not in the {self.name} task: {known}"
-                )
+                raise ValueError(f"token {position + 1}, {word!r:.40}, is not in the {self.name} task: {known}")
             if wanted := self.expects(position, symbol):
                 raise ValueError(f"token {position + 1}, {word!r}, is out of place: expected {wanted}")
             program.append(symbol)
         if len(program) <= self.preamble or (len(program) - self.preamble - 1) % self.stride:
-            raise ValueError(
-                f"the program ends too early, after {words[-1]!r}" if words else "the program is empty"
-            )
+            raise ValueError(f"the program ends too early, after {words[-1]!r}" if words else "the program is empty")
         return program
 
 

@@ -78,6 +78,4 @@ def analyse(trials: list[Row]) -> Report:
         {"history": history},
     )
     title = f"Training: {about['model']} on {about['task']}"
-    return Report(
-        title, finding, about | accuracy.summary(tests), [tests, training], tests.tables["accuracy"]
-    )
+    return Report(title, finding, about | accuracy.summary(tests), [tests, training], tests.tables["accuracy"])

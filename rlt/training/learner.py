@@ -20,9 +20,7 @@ class TaskLearner(Learner):
         super().__init__(model, data.recipe, data.recipe.max_steps)
         self.data = data
         classes = len(data.task.answers)
-        self.accuracy = MulticlassAccuracy(
-            classes, average="micro", validate_args=False, sync_on_compute=False
-        )
+        self.accuracy = MulticlassAccuracy(classes, average="micro", validate_args=False, sync_on_compute=False)
 
     @property
     def last_step(self) -> int:

@@ -156,9 +156,7 @@ def fit(learner: Learner, data: StepData, run: Run, device: str) -> list[Row]:
         raise ValueError(f"a batch of {recipe.batch_size} does not divide among {recipe.processes} processes")
     first = where.index or 0
     if where.type == "cuda" and first + recipe.processes > torch.cuda.device_count():
-        raise ValueError(
-            f"{recipe.processes} processes need a GPU each; there are {torch.cuda.device_count()}"
-        )
+        raise ValueError(f"{recipe.processes} processes need a GPU each; there are {torch.cuda.device_count()}")
     optimizer = _restore(path, learner, data) if path.exists() else None
     if not learner.finished:
         alone = recipe.processes == 1
@@ -167,9 +165,7 @@ def fit(learner: Learner, data: StepData, run: Run, device: str) -> list[Row]:
         with _quietly():
             L.Trainer(
                 accelerator=where.type,
-                devices=recipe.processes
-                if where.type == "cpu"
-                else [*range(first, first + recipe.processes)],
+                devices=recipe.processes if where.type == "cpu" else [*range(first, first + recipe.processes)],
                 # Spawned workers leave the folder's lock and W&B to this process, and never rerun sys.argv.
                 strategy="auto" if alone else "ddp_spawn_find_unused_parameters_true",
                 plugins=[LightningEnvironment()],  # one job, even under SLURM

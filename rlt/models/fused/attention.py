@@ -38,9 +38,7 @@ def _four(query: Any, entry: int, stride: int, left: int) -> Any:
 
 
 @kernel
-def _dots(
-    scores: int, room: int, query: int, entries: int, count: int, width: int, size: int, scale: float
-) -> None:
+def _dots(scores: int, room: int, query: int, entries: int, count: int, width: int, size: int, scale: float) -> None:
     """scores[head, j] = scale * query[head] . entries[j, head]"""
     stride = 2 * width
     for low in range(0, width, size):
@@ -48,9 +46,7 @@ def _dots(
             part = load(query + at) * (between(low - at, low + size - at) * scale)
             for j in range(0, count, LANES):
                 entry, left = entries + j * stride + at, count - j
-                near = fold(
-                    _four(part, entry, stride, left), _four(part, entry + 4 * stride, stride, left - 4)
-                )
+                near = fold(_four(part, entry, stride, left), _four(part, entry + 4 * stride, stride, left - 4))
                 far = splat(0)
                 if left > 8:
                     third = _four(part, entry + 8 * stride, stride, left - 8)
@@ -104,9 +100,7 @@ def _scatter(entries: int, weights: int, room: int, source: int, count: int, wid
 
 
 @kernel
-def attend(
-    y: int, q: int, keys: int, stride: int, count: int, heads: int, scores: int, rows: int, width: int
-) -> None:
+def attend(y: int, q: int, keys: int, stride: int, count: int, heads: int, scores: int, rows: int, width: int) -> None:
     size, room = width // heads, (count + LANES - 1) & -LANES
     scale = np.float32(1 / np.sqrt(size))
     clear(y, rows * width)
@@ -119,8 +113,18 @@ def attend(
 
 @kernel
 def attend_backward(
-    dy: int, dq: int, q: int, dkeys: int, keys: int, stride: int, count: int, heads: int, scores: int, rows: int, width: int
-) -> None:  # fmt: skip
+    dy: int,
+    dq: int,
+    q: int,
+    dkeys: int,
+    keys: int,
+    stride: int,
+    count: int,
+    heads: int,
+    scores: int,
+    rows: int,
+    width: int,
+) -> None:
     size, room = width // heads, (count + LANES - 1) & -LANES
     scale, dscores = np.float32(1 / np.sqrt(size)), scores + heads * room
     for row in range(0, rows * width, width):

@@ -16,8 +16,8 @@ from rlt.models.fused.kernels import BLOCK
 from rlt.models.fused.tape import INSTRUCTION, Past, Tape, Unsupported, address, fusable
 from rlt.models.fused.vectors import LANES
 
-TILE = 16  # rows; with the default model, a tile's frame and the weights then fit a 1 MB cache
-LONG = 256  # past this many entries, attention's reads outweigh the weights, and small tiles cache them
+TILE = 32  # rows; enough to pay for fetching each weight, and few enough for a frame to stay in cache
+LONG = 128  # past this many entries, attention's reads outweigh the weights, and small tiles cache them
 GROUPS = 8  # weight gradients are summed by group, not by thread, so that threads never change a result
 
 _spare: deque[np.ndarray] = deque(maxlen=4)
@@ -28,9 +28,7 @@ def scan(
 ) -> tuple[Tensor, list[Tensor]] | None:
     """What the plain scan gives, or None where the kernels do not take these tensors."""
     batch, length, _ = inputs.shape
-    if not batch or not all(
-        fusable(one) and one.ndim == 3 and len(one) == batch for one in (inputs, *histories)
-    ):
+    if not batch or not all(fusable(one) and one.ndim == 3 and len(one) == batch for one in (inputs, *histories)):
         return None
     tape = Tape(length)
     first, *pasts = (Past(tape, index, one.shape[2]) for index, one in enumerate((inputs, *histories)))
@@ -44,8 +42,7 @@ def scan(
     training = torch.is_grad_enabled() and any(one.requires_grad for one in tensors)
     *buffers, outputs = _Scan.apply(tape, position, chunk, training, *tensors)
     starts = [
-        0 if past.kept is None else max(0, one.shape[1] - past.kept)
-        for past, one in zip(carried, buffers, strict=True)
+        0 if past.kept is None else max(0, one.shape[1] - past.kept) for past, one in zip(carried, buffers, strict=True)
     ]
     return outputs, [one[:, start:] for one, start in zip(buffers, starts, strict=True)]
 

@@ -15,6 +15,7 @@ from rlt.models.fused.vectors import (
     kernel,
     load,
     load_panel,
+    prefetch,
     scalar,
     splat,
     splat_panel,
@@ -30,7 +31,18 @@ BLOCK = 4  # rows of a matmul that share each loaded weight; buffers have room f
 def _panels(lanes: int, read: Any, write: Any, fill: Any) -> Any:
     @kernel
     def multiply(
-        c: int, onto: int, a: int, down: int, across: int, b: int, m: int, n: int, k: int, first: int
+        c: int,
+        onto: int,
+        a: int,
+        down: int,
+        across: int,
+        b: int,
+        m: int,
+        n: int,
+        k: int,
+        first: int,
+        ahead: int,
+        pace: int,
     ) -> None:
         for column in range(first, n - lanes + 1, lanes):
             for row in range(0, m, BLOCK):
@@ -46,6 +58,8 @@ def _panels(lanes: int, read: Any, write: Any, fill: Any) -> Any:
                     c1 += panel * scalar(left + down)
                     c2 += panel * scalar(left + 2 * down)
                     c3 += panel * scalar(left + 3 * down)
+                    prefetch(ahead)
+                    ahead += pace
                     left += across
                     right += n
                 write(c + at, c0)
@@ -61,10 +75,15 @@ _narrow = _panels(LANES, load, store, splat)
 
 
 @kernel
-def matmul(c: int, onto: int, a: int, down: int, across: int, b: int, m: int, n: int, k: int) -> None:
-    """c[m, n] = onto[m, n] + a[m, k] @ b[k, n]. `a` has the strides (down, across); `onto` may be 0."""
-    _wide(c, onto, a, down, across, b, m, n, k, np.int64(0))
-    _narrow(c, onto, a, down, across, b, m, n, k, n - n % PANEL)
+def matmul(
+    c: int, onto: int, a: int, down: int, across: int, b: int, m: int, n: int, k: int, ahead: int, pace: int
+) -> None:
+    """c[m, n] = onto[m, n] + a[m, k] @ b[k, n]. `a` has the strides (down, across); `onto` may be 0.
+
+    Frames outgrow the cache, so each turn of the inner loop also prefetches, from `ahead` on, `pace` further.
+    """
+    _wide(c, onto, a, down, across, b, m, n, k, np.int64(0), ahead, pace)
+    _narrow(c, onto, a, down, across, b, m, n, k, n - n % PANEL, ahead, pace)
 
 
 @kernel
@@ -160,8 +179,18 @@ def gated_add(y: int, x: int, value: int, gate: int, bias: int, scale: float, ro
 
 @kernel
 def gated_add_backward(
-    dy: int, dx: int, dvalue: int, value: int, dgate: int, gate: int, dbias: int, bias: int, scale: float, rows: int, width: int
-) -> None:  # fmt: skip
+    dy: int,
+    dx: int,
+    dvalue: int,
+    value: int,
+    dgate: int,
+    gate: int,
+    dbias: int,
+    bias: int,
+    scale: float,
+    rows: int,
+    width: int,
+) -> None:
     for row in range(0, rows * width, width):
         for at in range(0, width, LANES):
             upstream, opening = load(dy + row + at), _sigmoid(load(gate + row + at) + load(bias + at))

@@ -17,6 +17,8 @@ from rlt.models.fused import attention, kernels
 from rlt.models.fused.tape import GATED_ADD, LINEAR, NEWEST, NORM, READ, ROPE, SWIGLU, WRITE
 from rlt.models.fused.vectors import kernel
 
+PACE = 8  # floats; at this pace a matmul prefetches about as much of the frame as the next instructions use
+
 # A history is [batch, past + length, width]: `past` entries from the state, then one for each token.
 HISTORY = np.dtype([(name, np.int64) for name in ("address", "gradient", "past", "width")])
 
@@ -52,14 +54,14 @@ def _entries(op: Any, history: Any, job: Any, row: int, t: int) -> tuple[int, in
 
 @kernel
 def _forward(tape: Any, histories: Any, job: Any, row: int, t: int, frame: int, scores: int) -> None:
-    rows, tile = min(job.tile, job.batch - row), job.tile
+    rows, tile, pace = min(job.tile, job.batch - row), job.tile, np.int64(PACE)
     for op in tape:
         code, width, history = op.code, op.width, histories[op.history]
         y, x, second = frame + op.y * tile, frame + op.x * tile, frame + op.second * tile
         offset, stride, count = _entries(op, history, job, row, t)
         if code == LINEAR:
             onto = second if op.second >= 0 else 0
-            kernels.matmul(y, onto, x, op.x_width, np.int64(1), op.table, rows, width, op.x_width)
+            kernels.matmul(y, onto, x, op.x_width, np.int64(1), op.table, rows, width, op.x_width, y, 2 * pace)
         elif code == READ or code == NEWEST:  # noqa: SIM109
             kernels.copy(y, width, history.address + offset, stride, rows, width)
         elif code == WRITE:
@@ -77,10 +79,8 @@ def _forward(tape: Any, histories: Any, job: Any, row: int, t: int, frame: int, 
 
 
 @kernel
-def _backward(
-    tape: Any, histories: Any, job: Any, row: int, t: int, frame: int, dframe: int, gradients: int
-) -> None:
-    rows, tile, one = min(job.tile, job.batch - row), job.tile, np.int64(1)
+def _backward(tape: Any, histories: Any, job: Any, row: int, t: int, frame: int, dframe: int, gradients: int) -> None:
+    rows, tile, one, pace = min(job.tile, job.batch - row), job.tile, np.int64(1), np.int64(PACE)
     kernels.clear(dframe, job.frame)
     for index in range(len(tape) - 1, -1, -1):
         op = tape[index]
@@ -89,8 +89,8 @@ def _backward(
         dy, dx, dweight = dframe + y, dframe + x, gradients + op.gradient
         offset, stride, count = _entries(op, history, job, row, t)
         if code == LINEAR:
-            kernels.matmul(dx, dx, dy, width, one, op.weight, rows, inner, width)
-            kernels.matmul(dweight, dweight, dy, one, width, frame + x, width, inner, rows)
+            kernels.matmul(dx, dx, dy, width, one, op.weight, rows, inner, width, frame + y, -pace)
+            kernels.matmul(dweight, dweight, dy, one, width, frame + x, width, inner, rows, dweight, pace)
             if op.second >= 0:
                 kernels.add(dframe + second, width, dy, width, rows, width)
         elif code == READ or code == NEWEST:  # noqa: SIM109
@@ -98,23 +98,17 @@ def _backward(
         elif code == WRITE:
             kernels.add(dx, inner, history.gradient + offset, stride, rows, inner)
         elif code == NORM:
-            kernels.rms_norm_backward(
-                dy, frame + y, dx, frame + x, dweight, op.weight, op.number, rows, width
-            )
+            kernels.rms_norm_backward(dy, frame + y, dx, frame + x, dweight, op.weight, op.number, rows, width)
         elif code == SWIGLU:
             kernels.swiglu_backward(dy, dx, frame + x, rows, width)
         elif code == GATED_ADD:
             dvalue, value, dgate, gate = dframe + second, frame + second, dframe + third, frame + third
-            kernels.gated_add_backward(
-                dy, dx, dvalue, value, dgate, gate, dweight, op.weight, op.number, rows, width
-            )
+            kernels.gated_add_backward(dy, dx, dvalue, value, dgate, gate, dweight, op.weight, op.number, rows, width)
         elif code == ROPE:
             kernels.rope_backward(dy, dx, op.table + 2 * width * t, rows, width)
         else:
             dkeys, keys, scores = history.gradient + offset, history.address + offset, dframe + job.frame
-            attention.attend_backward(
-                dy, dx, frame + x, dkeys, keys, stride, count, op.heads, scores, rows, width
-            )
+            attention.attend_backward(dy, dx, frame + x, dkeys, keys, stride, count, op.heads, scores, rows, width)
 
 
 def _entry_points(sources: str) -> tuple[Callable, Callable]:
@@ -127,9 +121,7 @@ def _entry_points(sources: str) -> tuple[Callable, Callable]:
             scratch = job.scratch + group * job.room
             for row in range(group * job.tile, job.batch, job.groups * job.tile):
                 for t in range(job.length):
-                    frame = (
-                        job.frames + (row // job.tile * job.length + t) * job.frame if job.frames else scratch
-                    )
+                    frame = job.frames + (row // job.tile * job.length + t) * job.frame if job.frames else scratch
                     _forward(tape, histories, job, row, t, frame, scratch + job.frame)
         return sources
 

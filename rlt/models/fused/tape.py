@@ -85,9 +85,7 @@ class Tape:
         return self._record(NEWEST, history.width, history=history.index)
 
     def extend(self, history: Past, new: Value) -> Past:
-        _require(
-            new.width == history.width and not history.extended, "a history takes one entry of its width"
-        )
+        _require(new.width == history.width and not history.extended, "a history takes one entry of its width")
         self._record(WRITE, 0, new, history=history.index)
         return replace(history, extended=True)
 
@@ -100,9 +98,7 @@ class Tape:
 
     def linear(self, x: Value, weight: Tensor, onto: Value | None = None) -> Value:
         width, inner = weight.shape
-        _require(
-            inner == x.width and (onto is None or onto.width == width), "a weight fits its input and residual"
-        )
+        _require(inner == x.width and (onto is None or onto.width == width), "a weight fits its input and residual")
         return self._record(LINEAR, width, x, onto, weight=weight, table=weight.detach().T.contiguous())
 
     def swiglu(self, x: Value) -> Value:
@@ -135,9 +131,7 @@ class Tape:
     ) -> Value:
         if width % LANES or not (weight is None or (fusable(weight) and weight.is_contiguous())):
             raise Unsupported
-        x, second, third = [-1 if value is None else value.start for value in inputs] + [-1] * (
-            3 - len(inputs)
-        )
+        x, second, third = [-1 if value is None else value.start for value in inputs] + [-1] * (3 - len(inputs))
         x_width = inputs[0].width if inputs and inputs[0] else 0
         where = [
             0 if weight is None else address(weight),

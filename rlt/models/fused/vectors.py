@@ -10,6 +10,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
@@ -18,7 +19,8 @@ PANEL = 64 if binding.get_host_cpu_features().get("avx512f") else LANES
 
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 
-kernel: Callable[[Callable], Any] = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_OPTIONS: Any = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # quicker to compile
+kernel: Callable[[Callable], Any] = njit(**_OPTIONS)
 
 
 class Vector(types.Type):
@@ -70,9 +72,7 @@ def _memory(kind: Vector) -> tuple[Any, Any, Any]:
         builder.store(value, _pointer(builder, address, kind.llvm), align=4)
 
     return (
-        _operation(kind, types.intp)(
-            lambda b, at: b.load(_pointer(b, at, kind.llvm), align=4, typ=kind.llvm)
-        ),
+        _operation(kind, types.intp)(lambda b, at: b.load(_pointer(b, at, kind.llvm), align=4, typ=kind.llvm)),
         _operation(types.void, types.intp, kind)(write),
         _operation(kind, types.float32)(lambda b, value: _splat(b, value, kind.lanes)),
     )
@@ -80,9 +80,17 @@ def _memory(kind: Vector) -> tuple[Any, Any, Any]:
 
 load, store, splat = _memory(NARROW)
 load_panel, store_panel, splat_panel = _memory(WIDE)
-scalar = _operation(types.float32, types.intp)(
-    lambda b, at: b.load(_pointer(b, at, FLOAT), align=4, typ=FLOAT)
-)
+scalar = _operation(types.float32, types.intp)(lambda b, at: b.load(_pointer(b, at, FLOAT), align=4, typ=FLOAT))
+
+
+@_operation(types.void, types.intp)
+def prefetch(builder: Any, address: Any) -> None:
+    """Ask for a cache line ahead of its use. It is only a hint, so the address need not be valid."""
+    pointer = _pointer(builder, address, FLOAT)
+    signature = ir.FunctionType(ir.VoidType(), [pointer.type, INT, INT, INT])
+    builder.call(
+        cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0"), [pointer, INT(0), INT(2), INT(1)]
+    )
 
 
 def _arithmetic(operators: tuple[Any, ...], instruction: str) -> None:
@@ -168,9 +176,7 @@ def exp(builder: Any, x: Any) -> Any:
     shift = constant(1.5 * 2**23 + 127)  # adding it leaves n + 127, the bits of 2^n, at the mantissa's end
     shifted = fma(x, constant(1.4426950408889634), shift)
     n = builder.fsub(shifted, shift)
-    rest = fma(
-        n, constant(2.12194440e-4), fma(n, constant(-0.693359375), x)
-    )  # x - n ln 2, in two exact parts
+    rest = fma(n, constant(2.12194440e-4), fma(n, constant(-0.693359375), x))  # x - n ln 2, in two exact parts
     series = constant(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):
         series = fma(series, rest, constant(1 / factorial))
