@@ -34,23 +34,30 @@ def main(name: str, schema: type[Settings], function: str) -> None:
             print("\nInterrupted. Run the same command again to resume.", file=sys.stderr)
             sys.exit(130)
 
-    hydra.main(str(shipped("configs")), name, version_base="1.3")(job)()
+    hydra.main(_folder(name), name, version_base="1.3")(job)()
 
 
 def compose(name: str, schema: type[S], *overrides: str) -> S:
     """The settings that a command would get from these overrides."""
     _register(name, schema)
     try:
-        with hydra.initialize_config_dir(str(shipped("configs")), version_base="1.3"):
+        with hydra.initialize_config_dir(_folder(name), version_base="1.3"):
             return _validate(schema, hydra.compose(name, list(overrides)))
     except HydraException as error:
         raise ValueError(str(error)) from error
+
+
+def _folder(name: str) -> str:
+    """A command may have a folder of its own, where another's groups (`model`) cannot shadow its options."""
+    root = shipped("configs")
+    return str(root / name if (root / name / f"{name}.yaml").is_file() else root)
 
 
 def _register(name: str, schema: type[Settings]) -> None:
     """Defaults are written once, in the schema; a config file names them as `<name>_defaults`."""
     defaults = schema.model_construct().model_dump(mode="json")
     ConfigStore.instance().store(f"{name}_defaults", defaults)
+    ConfigStore.instance().store("command", OmegaConf.load(shipped("configs") / "command.yaml"))
 
 
 def _validate(schema: type[S], config: DictConfig) -> S:
