@@ -4,6 +4,7 @@ defaults:
   - model: rlt
   - curriculum: short_to_long
   - task: register
+  - optional tuned: ${task}_${model}
   - _self_
 
 hydra:

@@ -57,7 +57,7 @@ def _register(name: str, schema: type[Settings]) -> None:
     """Defaults are written once, in the schema; a config file names them as `<name>_defaults`."""
     defaults = schema.model_construct().model_dump(mode="json")
     ConfigStore.instance().store(f"{name}_defaults", defaults)
-    ConfigStore.instance().store("command", OmegaConf.load(shipped("configs") / "command.yaml"))
+    ConfigStore.instance().store("command", OmegaConf.load(shipped("configs") / "common.yaml"))
 
 
 def _validate(schema: type[S], config: DictConfig) -> S:

@@ -1,4 +1,4 @@
-# Shared by every command. A run makes its own folder, so Hydra writes only a sweep's bookkeeping.
+# Every command includes this as `command`. A run makes its own folder, so Hydra writes only what a sweep needs.
 defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
