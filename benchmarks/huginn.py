@@ -52,9 +52,7 @@ def site_by_site(stack: Unrolled, ids: torch.Tensor) -> torch.Tensor:
         flow = flows[site]._replace(residual=source)
         for later in range(site + 1, len(stack.sites)):
             flow = stack.advance(flow, later)
-        rows = [
-            torch.autograd.grad(total, source, retain_graph=True)[0] for total in flow.residual.sum((0, 1))
-        ]
+        rows = [torch.autograd.grad(total, source, retain_graph=True)[0] for total in flow.residual.sum((0, 1))]
         found.append(torch.stack(rows).mean(2).sum(1))
     return torch.stack(found)
 

@@ -67,9 +67,7 @@ def load_and_swap(folder: Path) -> dict[str, float]:
     cleaned = time.perf_counter()
     swapped = intervene(recipient, donor, ARMS["injection"], depth // 2)
     finished = time.perf_counter()
-    controls = {
-        arm: intervene(recipient, donor, ARMS[arm], depth - 2) for arm in ("identity", "all_channels")
-    }
+    controls = {arm: intervene(recipient, donor, ARMS[arm], depth - 2) for arm in ("identity", "all_channels")}
     status = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
     return {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
@@ -78,9 +76,7 @@ def load_and_swap(folder: Path) -> dict[str, float]:
         "two_clean_runs_seconds": cleaned - loaded,
         "swap_seconds": finished - cleaned,
         "private_gb": int(status["RssAnon"]) * 1024 / 1e9,
-        "peak_gb": int(status["VmHWM"])
-        * 1024
-        / 1e9,  # counts mapped files too, so it bounds the private peak
+        "peak_gb": int(status["VmHWM"]) * 1024 / 1e9,  # counts mapped files too, so it bounds the private peak
         "swap_to_recipient": (swapped - recipient.logits()).abs().max().item(),
         "swap_to_donor": (swapped - donor.logits()).abs().max().item(),
         "identity_error": (controls["identity"] - recipient.logits()).abs().max().item(),

@@ -70,9 +70,7 @@ def at_decision(cases: Iterable[Case], prompter: Prompter) -> list[Case]:
     return found
 
 
-def batches(
-    cases: Iterable[Case], size: int, alike: Callable[[Case], Hashable] | None = None
-) -> list[list[Case]]:
+def batches(cases: Iterable[Case], size: int, alike: Callable[[Case], Hashable] | None = None) -> list[list[Case]]:
     """Batches of one length each, so that nothing is padded; `alike` divides them further."""
     groups = defaultdict(list)
     for case in cases:
@@ -80,9 +78,7 @@ def batches(
     return [members[i : i + size] for members in groups.values() for i in range(0, len(members), size)]
 
 
-def inputs(
-    cases: Sequence[Case], side: Side, device: torch.device
-) -> tuple[Int[Tensor, "batch time"], list[int]]:
+def inputs(cases: Sequence[Case], side: Side, device: torch.device) -> tuple[Int[Tensor, "batch time"], list[int]]:
     """One side's tokens and seeds."""
     return torch.tensor([getattr(case, side) for case in cases], device=device), [case.seed for case in cases]
 

@@ -95,9 +95,7 @@ def _check_shards(source: Source, shapes: dict[str, torch.Size]) -> dict[str, Pa
                 for key in file.keys():  # noqa: SIM118, since the file is not iterable
                     shards[key], found[key] = path, file.get_slice(key).get_shape()
         except SafetensorError as error:
-            raise ValueError(
-                f"{path.name} of {source.name} is cut short or not safetensors: {error}"
-            ) from error
+            raise ValueError(f"{path.name} of {source.name} is cut short or not safetensors: {error}") from error
     _check_keys(found, shapes, source.name)
     for key, shape in shapes.items():
         if found[key] != list(shape):

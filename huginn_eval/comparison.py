@@ -30,17 +30,11 @@ def compare(settings: MatchedSettings) -> Results:
 
     def measure(run: Run) -> list[Row]:
         model, trials = fit_and_save(settings, run)
-        subject = Subject(
-            "huginn", Unrolled(model, settings.recurrences), Prompter(programs.tokenizer()), model
-        )
+        subject = Subject("huginn", Unrolled(model, settings.recurrences), Prompter(programs.tokenizer()), model)
         bench = Bench(subject, run, BATCH_SIZE)
         with torch.no_grad():
-            clean, cases = baseline.measure(
-                bench, [encode(p, subject.prompter, settings.seed, None) for p in pairs]
-            )
-            swaps = interchange.measure(
-                bench, cases, [(name, ARMS[name]) for name in (*CONTROLS, *headline.WHOSE)]
-            )
+            clean, cases = baseline.measure(bench, [encode(p, subject.prompter, settings.seed, None) for p in pairs])
+            swaps = interchange.measure(bench, cases, [(name, ARMS[name]) for name in (*CONTROLS, *headline.WHOSE)])
         return worst_checks(trials + clean + swaps)
 
     hashes = {"pairs": digest([pair.key for pair in pairs])}
@@ -65,6 +59,4 @@ def analyse(trials: list[Row]) -> Report:
         history_section(trials),
     ]
     finding = f"Test accuracy is {in_words(accuracy)}. {verdict.text}"
-    return Report(
-        "Huginn in the matched comparison", finding, summary, sections, verdict.tables.get("memory", [])
-    )
+    return Report("Huginn in the matched comparison", finding, summary, sections, verdict.tables.get("memory", []))

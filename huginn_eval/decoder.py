@@ -143,15 +143,11 @@ def load(source: Source, loop: DampedLoop, dtype: torch.dtype, device: torch.dev
             ignore_mismatched_sizes=True,  # reported below, with the missing ones
         )
     except SafetensorError as error:
-        raise ValueError(
-            f"a weight file of {source.name} is cut short or not safetensors: {error}"
-        ) from error
+        raise ValueError(f"a weight file of {source.name} is cut short or not safetensors: {error}") from error
     model, report = loaded
     # transformers fills such tensors with random values and only warns.
     if faulty := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
-        raise ValueError(
-            f"{len(faulty)} tensors of {source.name} are missing or misshapen, first {faulty[0]}"
-        )
+        raise ValueError(f"{len(faulty)} tensors of {source.name} are missing or misshapen, first {faulty[0]}")
     return Decoder(model.to(device), loop)
 
 

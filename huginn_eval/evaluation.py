@@ -8,6 +8,7 @@ import torch
 from huginn_eval.cases import Case, at_decision, encode
 from huginn_eval.experiments import baseline, depth, edit, interchange, jacobians, lens, patch
 from huginn_eval.experiments.bench import Bench, worst_checks
+from huginn_eval.pairs import SPLITS
 from huginn_eval.prompt_sets import choose_pairs
 from huginn_eval.report import analyse
 from huginn_eval.settings import EvalSettings
@@ -26,7 +27,7 @@ def evaluate(settings: EvalSettings) -> Results:
     describe_device(settings.device)
     found = candidates(settings)
     experiments = found[0].experiments(settings.experiment)
-    pairs = choose_pairs(settings, found[0].source)
+    pairs, surplus = choose_pairs(settings, found[0].source)
     cases = [[encode(pair, one.prompter, settings.seed, one.context) for pair in pairs] for one in found]
     for one, own in zip(found, cases, strict=True):
         if not any(case.aligned for case in _split(own, "test")):
@@ -41,10 +42,14 @@ def evaluate(settings: EvalSettings) -> Results:
         hashes[f"{role}_weights"] = subject.weights
         tokens = [(case.recipient, case.donor) for case in own]
         hashes[f"{role}_config_and_tokens"] = digest([one.source.read_json("config.json"), tokens])
+    sizes = ", ".join(f"{len(_split(cases[0], split))} {split}" for split in SPLITS)
+    unused = f" {surplus} more test pairs were not used, because of pairs={settings.pairs}." if surplus else ""
     return execute(
         "huginn_eval",
         settings,
-        lambda run: measure(run, settings, experiments, subjects, cases),
+        lambda run: (
+            _note(f"The splits hold {sizes} pairs.{unused}") + measure(run, settings, experiments, subjects, cases)
+        ),
         analyse,
         label=f"huginn-{subjects[0].name.rpartition('/')[2]}-{settings.experiment}",
         hashes=hashes,
@@ -86,28 +91,22 @@ def measure(
     return worst_checks(trials)
 
 
-def _lenses(
-    bench: Bench, calibration: list[Case], decisions: list[Case], settings: EvalSettings
-) -> list[Row]:
+def _lenses(bench: Bench, calibration: list[Case], decisions: list[Case], settings: EvalSettings) -> list[Row]:
     if len(calibration) < 2:
         return lens.measure(bench, _split(decisions, "test"), None)
     fitted, trials = jacobians.fit(bench, calibration, settings.lens)
     edits = edit.measure(bench, decisions, fitted, settings.lens)
-    edits = edits or _note(
-        f"No lens direction was edited in {bench.subject.name}: that needs validation pairs."
-    )
+    edits = edits or _note(f"No lens direction was edited in {bench.subject.name}: that needs validation pairs.")
     return trials + lens.measure(bench, _split(decisions, "test"), fitted) + edits
 
 
-def _plan(
-    settings: EvalSettings, experiments: list[str], subjects: list[Subject], cases: list[Case]
-) -> list[Row]:
+def _plan(settings: EvalSettings, experiments: list[str], subjects: list[Subject], cases: list[Case]) -> list[Row]:
     model, *control = subjects
     plan = {"kind": "plan", "model": model.name, "control": control[0].name if control else None}
     recurrences = model.stack.recurrences if isinstance(model.stack, Unrolled) else None
     prompts = {
         split: [text for case in _split(cases, split) for text in (case.pair.recipient, case.pair.donor)]
-        for split in ("calibration", "validation", "test")
+        for split in SPLITS
     }
     trials = [plan | {"experiments": experiments, "recurrences": recurrences}, check_disjoint(**prompts)]
     for name, reason in NO_CHANNEL.items():

@@ -63,9 +63,7 @@ class Registers(StepData):
 
     def draw(self, split: str, count: int, step: int = 0) -> Batch:
         seed = derive(self.settings.seed, split, step)
-        tokens, targets = programs.examples(
-            programs.draw(split, count, self.settings.length, generator(seed))
-        )
+        tokens, targets = programs.examples(programs.draw(split, count, self.settings.length, generator(seed)))
         return tokens, targets, draw_state((*tokens.shape, self.settings.width), seed)
 
 
@@ -97,9 +95,7 @@ class HuginnLearner(Learner):
 
     def validation_step(self, batch: Batch) -> None:
         depths = {"accuracy": self.settings.recurrences, "accuracy_at_one_recurrence": 1}
-        self.accuracies = {
-            name: correct(self.model, batch, n).float().mean().item() for name, n in depths.items()
-        }
+        self.accuracies = {name: correct(self.model, batch, n).float().mean().item() for name, n in depths.items()}
 
     def review(self) -> Row:
         return self.accuracies

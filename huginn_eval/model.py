@@ -160,9 +160,7 @@ class Huginn(nn.Module):
     def unembed(self, x: Float[Tensor, "... width"]) -> Float[Tensor, "... vocab"]:
         return widened(F.linear(self.ln_f(x), self.wte.weight))
 
-    def readout(
-        self, state: Hidden, context: Context, last_only: bool = False
-    ) -> Float[Tensor, "batch time vocab"]:
+    def readout(self, state: Hidden, context: Context, last_only: bool = False) -> Float[Tensor, "batch time vocab"]:
         """The logits if the loop stops at `state`; with `last_only`, those of the last position alone."""
         x = self.ln_f(state)
         for index, block in enumerate(self.coda, 1):

@@ -38,7 +38,7 @@ def read_pairs(path: str | Path) -> list[Pair]:
 
 
 def parse_pairs(text: str) -> list[Pair]:
-    text = unicodedata.normalize("NFC", text)
+    text = unicodedata.normalize("NFC", text).replace("\xa0", " ")  # unseen, but they change the tokens
     reader = _json_records if text.lstrip().startswith(("{", "[")) else _csv_records
     try:
         records = list(islice(reader(text), MAX_PAIRS + 1))
@@ -55,9 +55,7 @@ def parse_pairs(text: str) -> list[Pair]:
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from error
         if pair.key in lines:
-            raise ValueError(
-                f"line {line} repeats the prompts of line {lines[pair.key]}, and would count twice"
-            )
+            raise ValueError(f"line {line} repeats the prompts of line {lines[pair.key]}, and would count twice")
         pairs.append(pair)
         lines[pair.key] = line
     return pairs if has_splits else assign_splits(pairs)
@@ -103,9 +101,7 @@ def _csv_records(text: str) -> Iterator[Record]:
     for row in rows:
         line = skipped + rows.line_num
         if any(cell.strip() for cell in row[len(header) :]):
-            raise ValueError(
-                f"line {line} has more cells than the header; quote text that holds {delimiter!r}"
-            )
+            raise ValueError(f"line {line} has more cells than the header; quote text that holds {delimiter!r}")
         if any(cell.strip() for cell in row) and [_column(cell) for cell in row] != header:
             yield line, dict(zip(header, row, strict=False))
 
@@ -115,9 +111,11 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
     for number, line in enumerate(lines[:TITLE_ROWS], 1):
         for delimiter in ",;\t|":
             header = [
-                _column(cell)
-                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                _column(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             ]
             if set(REQUIRED) <= set(header):
                 return number, delimiter, header
-    raise ValueError(f"no header with the columns {', '.join(REQUIRED)} in its first {TITLE_ROWS} lines")
+    raise ValueError(
+        f"no header with the columns {', '.join(REQUIRED)} in its first {TITLE_ROWS} lines, "
+        "and it does not start with { as JSON Lines does"
+    )

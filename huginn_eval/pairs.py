@@ -29,14 +29,12 @@ class Pair:
                 raise ValueError(f"{name} is empty")
         # A space before an answer is the model's to write: as a prompt's last token it would derail it.
         for name in ("recipient", "donor"):
-            object.__setattr__(self, name, getattr(self, name).strip(" \t\xa0"))
+            object.__setattr__(self, name, getattr(self, name).strip(" \t"))
             object.__setattr__(self, f"{name}_answer", getattr(self, f"{name}_answer").strip())
         if self.recipient == self.donor:
             raise ValueError(f"recipient and donor are the same prompt, {self.recipient!r}")
         if spellings(self.recipient_answer)[0] == spellings(self.donor_answer)[0]:
-            raise ValueError(
-                f"both answers are {self.recipient_answer!r}, so no outcome could tell them apart"
-            )
+            raise ValueError(f"both answers are {self.recipient_answer!r}, so no outcome could tell them apart")
         if self.split not in SPLITS:
             raise ValueError(f"split is {self.split!r}, not one of {', '.join(SPLITS)}")
 
@@ -69,6 +67,4 @@ def check_splits(pairs: Iterable[Pair]) -> None:
         for prompt in (pair.recipient, pair.donor):
             splits[prompt].add(pair.split)
             if len(splits[prompt]) > 1:
-                raise ValueError(
-                    f"the prompt {prompt!r} is in two splits: {' and '.join(sorted(splits[prompt]))}"
-                )
+                raise ValueError(f"the prompt {prompt!r} is in two splits: {' and '.join(sorted(splits[prompt]))}")

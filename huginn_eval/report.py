@@ -23,9 +23,7 @@ def analyse(trials: list[Row]) -> Report:
         add(*headline.section(trials))
         sections += interchange.sections(trials)
     else:  # the controls are then the run's only interchange
-        tables = {
-            "interventions" if name == "controls" else name: rows for name, rows in pairs.tables.items()
-        }
+        tables = {"interventions" if name == "controls" else name: rows for name, rows in pairs.tables.items()}
         pairs = replace(pairs, tables=tables)
     if "depth" in kinds:
         add(*depth.section(trials))

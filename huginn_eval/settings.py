@@ -43,14 +43,10 @@ class DampedLoop(Settings):
 
 
 class LensSettings(Settings):
-    prompts: int | None = Field(
-        None, ge=2, le=4096
-    )  # for the Jacobians; by default fewer, the wider the model
+    prompts: int | None = Field(None, ge=2, le=4096)  # for the Jacobians; by default fewer, the wider the model
     skip: int = Field(1, ge=0)  # leading positions left out of the Jacobians
     sites: int = Field(8, ge=1, le=1024)  # evenly spaced candidates for an edit
-    strengths: list[Annotated[float, Field(gt=0, le=100)]] = Field(
-        [0.25, 0.5, 1.0, 2.0], min_length=1, max_length=32
-    )
+    strengths: list[Annotated[float, Field(gt=0, le=100)]] = Field([0.25, 0.5, 1.0, 2.0], min_length=1, max_length=32)
 
 
 class EvalSettings(RunSettings):
@@ -58,9 +54,7 @@ class EvalSettings(RunSettings):
     model: str = Field("small", min_length=1)
     control: str | None = Field(None, min_length=1)  # a second model, for `lens` and `patch`
     dtype: Literal["float32", "bfloat16"] = "float32"
-    prompts: str | None = Field(
-        None, min_length=1
-    )  # templates, register or a file; by default the model's own
+    prompts: str | None = Field(None, min_length=1)  # templates, register or a file; by default the model's own
     pairs: int = Field(256, ge=1, le=10_000)  # at most, in the test split
     chat: bool = False
     recurrences: Depth | None = None  # by default the checkpoint's own
@@ -86,9 +80,7 @@ class EvalSettings(RunSettings):
         if self.arms and self.experiment not in ("all", "injection", "state"):
             raise ValueError(f"arms belong to injection and state, not to experiment={self.experiment}")
         if self.control and self.experiment not in ("all", "lens", "patch"):
-            raise ValueError(
-                f"a control model takes part in lens and patch, not in experiment={self.experiment}"
-            )
+            raise ValueError(f"a control model takes part in lens and patch, not in experiment={self.experiment}")
         return self
 
 

@@ -52,9 +52,7 @@ class Source:
         if self.hub_id and not all((self.folder / name).is_file() for name in names):
             _download(self.hub_id, names, revision=self.folder.name)  # a snapshot is named by its commit
         if missing := [name for name in names if not (self.folder / name).is_file()]:
-            raise ValueError(
-                f"{self.name} lacks {', '.join(missing)}; weights are read from safetensors only"
-            )
+            raise ValueError(f"{self.name} lacks {', '.join(missing)}; weights are read from safetensors only")
         return [self.folder / name for name in names]
 
 

@@ -1,7 +1,8 @@
 """The built-in minimal pairs: facts, two-hop questions and arithmetic. Templates and facts are model-written.
 
 Neighbours in a table form a pair, no prompt is used twice, and a country or a sum stays in one split.
-Names are mostly single tokens in the Huginn, Qwen and SmolLM2 vocabularies, so that the prompts align.
+The changed word never comes first, where a model without a start token keeps its attention sink.
+The wording was chosen on SmolLM2's answers to the calibration and validation pairs.
 """
 
 from collections.abc import Iterator
@@ -30,12 +31,12 @@ Venezuela Caracas Spanish Maracaibo | Morocco Rabat Arabic Casablanca | Ghana Ac
 Uganda Kampala - Entebbe | Bangladesh Dhaka Bengali Chittagong | Croatia Zagreb Croatian Dubrovnik
 """
 COUNTRY_TEMPLATES = [  # kind, prompt, answer
-    ("facts", "The capital of {country} is", "{capital}"),
-    ("facts", "{country}'s capital city is", "{capital}"),
+    ("facts", "The capital of {country} is the city of", "{capital}"),
+    ("facts", "Country: {country}. Capital:", "{capital}"),
     ("facts", "The official language of {country} is", "{language}"),
-    ("two_hop", "The capital of the country containing {city} is", "{capital}"),
+    ("two_hop", "The capital of the country containing {city} is the city of", "{capital}"),
     ("two_hop", "In the country governed from {capital}, people speak", "{language}"),
-    ("two_hop", "The first letter of the capital of {country} is", "{capital[0]}"),
+    ("two_hop", 'The first letter of the capital of {country} is "', "{capital[0]}"),
 ]
 
 # State, capital.
@@ -61,18 +62,16 @@ long short | early late | full empty | north south | east west | true false | lo
 left right | happy sad | light dark | thick thin | inside outside | first last | before after
 """
 OPPOSITE_TEMPLATES = [
-    ("facts", "The opposite of {word} is", "{opposite}"),
-    ("two_hop", "The opposite of {word} begins with the letter", "{opposite[0]}"),
+    ("facts", 'The opposite of "{word}" is "', "{opposite}"),
+    ("two_hop", 'The opposite of "{word}" begins with the letter "', "{opposite[0]}"),
 ]
 
 
 def template_pairs() -> list[Pair]:
     groups = [
         *_from_table(COUNTRIES, "country capital language city", COUNTRY_TEMPLATES),
-        *_from_table(STATES, "state capital", [("facts", "The capital of {state} is", "{capital}")]),
-        *_from_table(
-            ELEMENTS, "element symbol", [("facts", "The chemical symbol for {element} is", "{symbol}")]
-        ),
+        *_from_table(STATES, "state capital", [("facts", "State: {state}. Capital:", "{capital}")]),
+        *_from_table(ELEMENTS, "element symbol", [("facts", "The chemical symbol for {element} is", "{symbol}")]),
         *_from_table(OPPOSITES, "word opposite", OPPOSITE_TEMPLATES),
         *_arithmetic(),
     ]
@@ -99,10 +98,10 @@ def _arithmetic() -> Iterator[list[Pair]]:
     """The donor's first operand is one larger."""
     for a, b in product((2, 4, 6, 8), range(2, 10)):
         sums = [
-            (f"{{}} + {b} =", a, a + b, 1),
-            (f"{{}} times {b} equals", a, a * b, b),
-            (f"{{}} - {b} =", 10 + a, 10 + a - b, 1),
-            (f"{{}} plus {b} equals", 20 + a, 20 + a + b, 1),
+            (f"Sum: {{}} + {b} =", a, a + b, 1),
+            (f"So {{}} times {b} equals", a, a * b, b),
+            (f"So {{}} - {b} =", 10 + a, 10 + a - b, 1),
+            (f"So {{}} plus {b} equals", 20 + a, 20 + a + b, 1),
         ]
         yield [
             Pair(text.format(first), str(answer), text.format(first + 1), str(answer + rise), "arithmetic")

@@ -61,13 +61,9 @@ def decoder_prompter(source: Source, chat: bool) -> Prompter:
     from transformers import AutoTokenizer
 
     # Without one of these, transformers builds an empty tokenizer and says nothing.
-    if not any(
-        (source.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")
-    ):
+    if not any((source.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
         raise ValueError(f"{source.name} has no tokenizer.json, which the experiments need to read prompts")
-    return _from_transformers(
-        AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False), source, chat
-    )
+    return _from_transformers(AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False), source, chat)
 
 
 def _from_transformers(tokenizer: Any, source: Source, chat: bool) -> Prompter:
@@ -76,8 +72,6 @@ def _from_transformers(tokenizer: Any, source: Source, chat: bool) -> Prompter:
 
     def as_turn(text: str) -> str:
         turn = [{"role": "user", "content": text}]
-        return tokenizer.apply_chat_template(
-            turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
+        return tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True, enable_thinking=False)
 
     return Prompter(tokenizer.backend_tokenizer, as_turn if chat else None)

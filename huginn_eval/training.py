@@ -9,7 +9,7 @@ from huginn_eval.settings import TrainSettings
 from rlt.causal.rates import in_words, rate
 from rlt.runs import figures
 from rlt.runs.files import FORMAT, Row, write_atomically, write_json
-from rlt.runs.results import Report, Results, Section, group, select
+from rlt.runs.results import Report, Results, Section, group, select, without_kind
 from rlt.runs.run import Run, execute
 from rlt.runs.weights import fingerprint
 from rlt.training.loop import fit
@@ -54,9 +54,7 @@ def _test(model: Huginn, settings: TrainSettings) -> list[Row]:
 
 
 def history_section(trials: list[Row]) -> Section:
-    history = [
-        {key: value for key, value in row.items() if key != "kind"} for row in select(trials, kind="history")
-    ]
+    history = without_kind(trials, "history")
     curves = [
         {"step": row["step"], "rate": row[key], "depth": label}
         for label, key in (("full depth", "accuracy"), ("one recurrence", "accuracy_at_one_recurrence"))
@@ -67,7 +65,7 @@ def history_section(trials: list[Row]) -> Section:
 
 
 def analyse(trials: list[Row]) -> Report:
-    (about,), last = select(trials, kind="model"), select(trials, kind="history")[-1]
+    (about,), last = without_kind(trials, "model"), select(trials, kind="history")[-1]
     table = [
         key | rate(sum(row["correct"]), len(row["correct"]))
         for key, (row,) in group(select(trials, kind="test"), ["recurrences"])
@@ -79,12 +77,9 @@ def analyse(trials: list[Row]) -> Report:
         f"one. The model {'passed' if passed else 'did not pass'} the gate on validation programs: at least "
         f"{GATE:.0%} at that depth, and under {GATE_AT_ONE:.0%} at one."
     )
-    summary = {key: value for key, value in about.items() if key != "kind"}
-    summary |= {"passed_gate": passed, "accuracy": full["rate"], "accuracy_at_one_recurrence": one["rate"]}
+    summary = about | {"passed_gate": passed, "accuracy": full["rate"], "accuracy_at_one_recurrence": one["rate"]}
     figure = figures.lines(table, "recurrences", ylabel="accuracy", log="x")
     by_depth = Section(
         "Accuracy by depth", "On programs that training never saw.", {"accuracy": figure}, {"accuracy": table}
     )
-    return Report(
-        "A small Huginn on register programs", finding, summary, [by_depth, history_section(trials)], table
-    )
+    return Report("A small Huginn on register programs", finding, summary, [by_depth, history_section(trials)], table)

@@ -1,5 +1,6 @@
 """Every run starts here: the clean answers to both prompts, and both controls at the model's middle site."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,7 +14,9 @@ from huginn_eval.subject import Subject
 from rlt.causal.outcomes import intervention_table
 from rlt.causal.rates import in_words, rate, rate_table
 from rlt.runs.files import Row
-from rlt.runs.results import Section, group, select
+from rlt.runs.results import Section, group, select, without_kind
+
+OPEN_END = r"""(\s["'`]?|[(\[$\u201c])\Z"""  # a line break or an opening mark, after which prose has no space
 
 
 def measure(bench: Bench, cases: Sequence[Case]) -> tuple[list[Row], list[Case]]:
@@ -32,7 +35,8 @@ def measure(bench: Bench, cases: Sequence[Case]) -> tuple[list[Row], list[Case]]
 
 def _batch(subject: Subject, cases: list[Case]) -> list[Row]:
     stack, checks = subject.stack, []
-    middle = (len(stack.sites) - 1) // 2
+    step = (len(stack.lens_sites) + 1) // 2  # the first recurrence or layer that the controls change
+    middle = stack.lens_sites[step - 1]
 
     def prepare(batch: list[Case]) -> Runner[str]:
         flows = {side: stack.start(*inputs(batch, side, subject.device)) for side in SIDES}
@@ -59,7 +63,7 @@ def _batch(subject: Subject, cases: list[Case]) -> list[Row]:
         outputs = {f"{side}_output": answers[side][i].text for side in SIDES}
         trials.append(case.trial("pair") | _describe(case) | outputs | correct)
         if case.pair.split == "test":
-            control = case.trial("control") | {"site": stack.sites[middle], "step": middle}
+            control = case.trial("control") | {"site": stack.sites[middle], "step": step}
             trials += [control | {"arm": arm, "outcome": answers[arm][i].outcome} for arm in CONTROLS]
     return trials + checks
 
@@ -72,7 +76,7 @@ def _describe(case: Case) -> Row:
 def _informed(subject: Subject, case: Case, trial: Row) -> Case:
     """A correct answer shows whether the model writes a leading space; otherwise we assume plain prose."""
     correct = [trial[f"{side}_output"] for side in SIDES if trial[f"{side}_correct"]]
-    prose = not (subject.prompter.chat or case.pair.recipient[-1].isspace())
+    prose = not (subject.prompter.chat or re.search(OPEN_END, case.pair.recipient))
     spaced = correct[0].startswith(" ") if correct else prose
     return replace(case, jointly_correct=trial["jointly_correct"], spaced=spaced)
 
@@ -98,7 +102,7 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
     tables = {
         "jointly_correct": rate_table(pairs, ["model", "topic"], "jointly_correct"),
         "controls": control_table(trials),
-        "pairs": [{key: value for key, value in row.items() if key != "kind"} for row in pairs],
-        "unequal_length": [{key: value for key, value in row.items() if key != "kind"} for row in unaligned],
+        "pairs": without_kind(pairs, "pair"),
+        "unequal_length": without_kind(unaligned, "unaligned"),
     }
     return Section("Pairs", " ".join(sentences), tables={k: v for k, v in tables.items() if v}), counts

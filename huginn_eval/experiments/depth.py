@@ -35,9 +35,7 @@ def _redrawn(cases: list[Case], draw: int) -> list[Case]:
 
 
 def _clean(subject: Subject, cases: list[Case]) -> CleanRun:
-    return CleanRun(
-        subject.huginn.model, *inputs(cases, "recipient", subject.device), subject.huginn.recurrences
-    )
+    return CleanRun(subject.huginn.model, *inputs(cases, "recipient", subject.device), subject.huginn.recurrences)
 
 
 def _accuracy(subject: Subject, cases: list[Case], draws: int) -> list[Row]:
@@ -48,8 +46,7 @@ def _accuracy(subject: Subject, cases: list[Case], draws: int) -> list[Row]:
     depths = range(1, subject.huginn.recurrences + 1)
     answers = [decode(subject, _redrawn(cases, draw), depths, prepare) for draw in range(draws)]
     return [
-        case.trial("depth")
-        | {"recurrences": depth, "correct": [a[depth][i].outcome == "recipient" for a in answers]}
+        case.trial("depth") | {"recurrences": depth, "correct": [a[depth][i].outcome == "recipient" for a in answers]}
         for i, case in enumerate(cases)
         for depth in depths
     ]

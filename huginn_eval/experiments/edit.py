@@ -34,9 +34,7 @@ class Edit(NamedTuple):
     strength: float
 
 
-def measure(
-    bench: Bench, decisions: Sequence[Case], jacobians: Jacobians, settings: LensSettings
-) -> list[Row]:
+def measure(bench: Bench, decisions: Sequence[Case], jacobians: Jacobians, settings: LensSettings) -> list[Row]:
     subject, stack = bench.subject, bench.subject.stack
 
     def run(split: str, edits: list[Edit]) -> list[Row]:
@@ -59,13 +57,9 @@ def choose(validation: list[Row], arm: str) -> Edit:
     """The edit that works on the most validation pairs; of equals, the earliest and weakest."""
 
     def successes(rows: list[Row]) -> int:
-        return sum(
-            row["outcome"] == "donor" if arm == "add" else row["outcome"] != "recipient" for row in rows
-        )
+        return sum(row["outcome"] == "donor" if arm == "add" else row["outcome"] != "recipient" for row in rows)
 
-    key, _ = max(
-        group(select(validation, arm=arm), ["step", "strength"]), key=lambda item: successes(item[1])
-    )
+    key, _ = max(group(select(validation, arm=arm), ["step", "strength"]), key=lambda item: successes(item[1]))
     return Edit(arm, **key)
 
 

@@ -61,9 +61,7 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
     figure = figures.lines(conflict, "remaining", series="follows", panel="arm", ylabel="share of pairs")
     for axes in figure.axes:
         axes.set_xlabel("recurrences after the swap")
-        axes.title.set_text(
-            {"state": "state transplanted", "injection": "injection swapped"}[axes.get_title()]
-        )
+        axes.title.set_text({"state": "state transplanted", "injection": "injection swapped"}[axes.get_title()])
     summary = {"follows": winners[0] if winners else "undecided", "memory": overall["memory"]}
     summary |= {"memory_low": overall["low"], "memory_high": overall["high"]}
     tables = {"conflict": conflict, "memory": by_arm + [overall] * (len(by_arm) > 1)}

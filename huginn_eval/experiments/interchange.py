@@ -66,9 +66,7 @@ def sections(trials: list[Row]) -> list[Section]:
     trials = select(trials, kind="intervention")
     subset, pairs = shown_subset(trials)
     swaps = table([row for row in trials if row["arm"] != "attenuation"])
-    figure = figures.lines(
-        select(swaps, subset=subset), "step", series="outcome", panel="arm", ylabel="share of pairs"
-    )
+    figure = figures.lines(select(swaps, subset=subset), "step", series="outcome", panel="arm", ylabel="share of pairs")
     text = (
         f"Whose answer comes out when an arm changes what enters recurrence `step`, over {pairs}. "
         "An injection stays swapped from then on. A state is transplanted, reset or noised once, with the "

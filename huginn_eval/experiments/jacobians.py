@@ -62,24 +62,18 @@ def _fit_half(bench: Bench, half: int, prompts: list[Prompt], skip: int) -> Lens
 
 
 @torch.enable_grad()
-def summed(
-    stack: Stack, prompts: Sequence[Prompt], skip: int, label: str = ""
-) -> Float[Tensor, "sites width width"]:
+def summed(stack: Stack, prompts: Sequence[Prompt], skip: int, label: str = "") -> Float[Tensor, "sites width width"]:
     """Over `prompts`. They are padded on the right, where causal attention never looks."""
     device, width = stack.unembedding.device, stack.unembedding.shape[1]
     lengths = [len(tokens) for tokens, _ in prompts]
     if min(lengths) <= skip:
         raise ValueError(f"lens.skip={skip} leaves nothing of a calibration prompt of {min(lengths)} tokens")
-    ids = torch.tensor(
-        [[*tokens, *[0] * (max(lengths) - len(tokens))] for tokens, _ in prompts], device=device
-    )
+    ids = torch.tensor([[*tokens, *[0] * (max(lengths) - len(tokens))] for tokens, _ in prompts], device=device)
     positions = torch.arange(max(lengths), device=device)
     counted = ((positions >= skip) & (positions < torch.tensor(lengths, device=device)[:, None]))[..., None]
 
     # A zero vector spread evenly over a site's positions: its gradient is the mean over source positions.
-    nudges = {
-        site: torch.zeros(len(prompts), width, device=device, requires_grad=True) for site in stack.lens_sites
-    }
+    nudges = {site: torch.zeros(len(prompts), width, device=device, requires_grad=True) for site in stack.lens_sites}
     flow = stack.start(ids, [seed for _, seed in prompts])
     for site in range(len(stack.sites)):
         flow = stack.advance(flow, site)

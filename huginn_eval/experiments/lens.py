@@ -19,7 +19,7 @@ from rlt.causal.outcomes import NO_PAIRS
 from rlt.causal.rates import rate
 from rlt.runs import figures
 from rlt.runs.files import Row
-from rlt.runs.results import Section, group, select
+from rlt.runs.results import Section, group, select, without_kind
 
 Jacobians = Float[Tensor, "sites width width"]
 
@@ -43,9 +43,7 @@ def _batch(subject: Subject, cases: list[Case], jacobians: Jacobians | None) -> 
     stack, tokens, trials = subject.stack, answer_tokens(cases, subject.device), []
     flows = [trace(stack, *inputs(cases, side, subject.device)) for side in SIDES]
     for step, site in enumerate(stack.lens_sites):
-        recipient, donor = (
-            read(stack, one[site], None if jacobians is None else jacobians[step]) for one in flows
-        )
+        recipient, donor = (read(stack, one[site], None if jacobians is None else jacobians[step]) for one in flows)
         for lens in recipient:
             ours, theirs = ranks(recipient[lens], tokens).tolist(), ranks(donor[lens], tokens).tolist()
             trials += [
@@ -88,25 +86,17 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
             for one, sites in group(shown, ["lens"])
         }
         readable[key["model"]] = first
-        places = ", ".join(
-            f"{f'at {site}' if site else 'nowhere'} by the {lens} lens" for lens, site in first.items()
-        )
-        sentences.append(
-            f"In {key['model']}, the answer's median rank first reaches 1 {places}, over {pairs}."
-        )
+        places = ", ".join(f"{f'at {site}' if site else 'nowhere'} by the {lens} lens" for lens, site in first.items())
+        sentences.append(f"In {key['model']}, the answer's median rank first reaches 1 {places}, over {pairs}.")
         if worst := [row["half_sample_disagreement"] for row in select(fits, **key)]:
-            sentences.append(
-                f"Half-sample Jacobians differ by {min(worst):.2f} to {max(worst):.2f} of their norm."
-            )
+            sentences.append(f"Half-sample Jacobians differ by {min(worst):.2f} to {max(worst):.2f} of their norm.")
         else:
-            sentences.append(
-                "There is no Jacobian lens and no edit: they need two calibration pairs or more."
-            )
+            sentences.append("There is no Jacobian lens and no edit: they need two calibration pairs or more.")
     log = "y" * (max(row["control_rank"] or 0 for row in table) > 30)
     figure = figures.lines(curves, "step", "rank", "token", "panel", ylabel="median rank", log=log)
     for axes in figure.axes:
         axes.set_xlabel("recurrence or layer, from 0")
     tables = {"lens": table}
     if fits:
-        tables["jacobians"] = [{key: value for key, value in row.items() if key != "kind"} for row in fits]
+        tables["jacobians"] = without_kind(fits, "jacobian")
     return Section("Lenses", " ".join(sentences), {"lens": figure}, tables), {"readable_from": readable}

@@ -109,6 +109,4 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
         "recipient's logit difference to the donor's, at the first token that tells the answers apart."
     )
     figure = figures.heat_map(shown, "site", "position", "recovery", "model")
-    return Section("Residual patching", " ".join(sentences), {"patch": figure}, {"patch": table}), {
-        "handover": moves
-    }
+    return Section("Residual patching", " ".join(sentences), {"patch": figure}, {"patch": table}), {"handover": moves}

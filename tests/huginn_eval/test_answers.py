@@ -70,11 +70,7 @@ def test_an_early_verdict_is_the_final_one(first, second, tail):
 
 def test_there_is_one_start_token_however_the_prompt_is_made(prompter, reference):
     chat = huginn_prompter(locate(reference / "released"), chat=True).prompt("Hello")
-    assert (
-        prompter.prompt("Hello")
-        == prompter.prompt("<|begin_text|>Hello")
-        == prompter.tokenizer.encode("Hello").ids
-    )
+    assert prompter.prompt("Hello") == prompter.prompt("<|begin_text|>Hello") == prompter.tokenizer.encode("Hello").ids
     assert chat.count(START) == prompter.prompt("Hello").count(START) == 1
     assert prompter.tokenizer.decode(chat, skip_special_tokens=False) == (
         "<|begin_text|><|begin_header|>user<|end_header|>\n\nHello<|end_turn|><|begin_header|>Huginn<|end_header|>\n\n"
@@ -89,8 +85,7 @@ def test_two_hundred_templates_align_under_the_released_tokenizer(prompter):
 
 def test_the_decision_is_the_first_token_that_differs(prompter):
     cases = [
-        encode(Pair("a is", first, "b is", second), prompter, 0, None)
-        for first, second in [("12", "15"), ("1", "12")]
+        encode(Pair("a is", first, "b is", second), prompter, 0, None) for first, second in [("12", "15"), ("1", "12")]
     ]
     (decision,) = at_decision(cases, prompter)
     assert prompter.decode(decision.donor) == "b is 1"

@@ -51,9 +51,7 @@ def test_keys_and_sizes_are_those_of_the_released_index(reference):
         shapes = checkpoint.released_shapes(Huginn(Architecture.from_config(config, "huginn")))
     assert set(shapes) | {"lm_head.weight", "freqs_cis"} == set(index["weight_map"])
     redundant = 65536 * 5280 + 4096 * 96
-    assert (
-        4 * (sum(shape.numel() for shape in shapes.values()) + redundant) == index["metadata"]["total_size"]
-    )
+    assert 4 * (sum(shape.numel() for shape in shapes.values()) + redundant) == index["metadata"]["total_size"]
 
 
 def test_shards_load_in_both_types(sharded, expected):

@@ -80,9 +80,7 @@ def test_a_model_that_works_between_its_layers_is_refused(random_decoder):
 def test_missing_tensors_are_not_filled_in_at_random(qwen_folder, tmp_path):
     folder = shutil.copytree(qwen_folder, tmp_path / "holed")
     weights = {
-        key: value
-        for key, value in load_file(qwen_folder / "model.safetensors").items()
-        if "layers.2.mlp" not in key
+        key: value for key, value in load_file(qwen_folder / "model.safetensors").items() if "layers.2.mlp" not in key
     }
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match="3 tensors of holed are missing"):

@@ -126,13 +126,18 @@ def test_own_pairs_of_unequal_length_are_counted(run, tmp_path):
     assert "edits" not in results.tables
 
 
+def test_pairs_beyond_the_limit_are_counted(run, tmp_path):
+    (tmp_path / "own.csv").write_text(HEADER + "+1 neg,4,+2 neg,3\n+3 neg,2,+4 neg,1\n")
+    results = run(prompts=str(tmp_path / "own.csv"), pairs=1, experiment="injection", recurrences=1)
+    assert results.summary["pairs"] == 1
+    assert any("1 more test pairs were not used" in section.text for section in results.sections)
+
+
 def test_a_model_that_is_never_right_gets_null_rates(run, tmp_path):
     (tmp_path / "own.csv").write_text(HEADER + "+1 +1 neg,neg,+2 +1 neg,+1\n")
     results = run(prompts=str(tmp_path / "own.csv"))
     assert results.summary["memory"] is None
-    assert {row["rate"] for row in select(results.tables["interventions"], subset="jointly_correct")} == {
-        None
-    }
+    assert {row["rate"] for row in select(results.tables["interventions"], subset="jointly_correct")} == {None}
     json.dumps(results.tables, allow_nan=False)
 
 
@@ -153,9 +158,7 @@ def test_a_model_that_is_never_right_gets_null_rates(run, tmp_path):
         ({"recurrences": 10_000}, "256"),
     ],
 )
-def test_impossible_requests_are_refused_before_weights_are_read(
-    run, qwen_folder, monkeypatch, options, message
-):
+def test_impossible_requests_are_refused_before_weights_are_read(run, qwen_folder, monkeypatch, options, message):
     for loader in ("huginn_eval.checkpoint.load", "huginn_eval.decoder.load"):
         monkeypatch.setattr(loader, None)
     with pytest.raises(ValueError, match=message):

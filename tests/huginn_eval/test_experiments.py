@@ -18,16 +18,12 @@ from rlt.runs.results import select
 from rlt.runs.run import Run
 
 PROMPTER = Prompter(programs.tokenizer())
-CASES = at_decision(
-    [encode(pair, PROMPTER, 0, None) for pair in programs.register_pairs("test", 4, 8, 0)], PROMPTER
-)
+CASES = at_decision([encode(pair, PROMPTER, 0, None) for pair in programs.register_pairs("test", 4, 8, 0)], PROMPTER)
 
 
 @pytest.fixture
 def bench(tmp_path):
-    return lambda stack, size=3: Bench(
-        Subject("m", stack, PROMPTER, stack.model), Run(tmp_path / str(size), {}), size
-    )
+    return lambda stack, size=3: Bench(Subject("m", stack, PROMPTER, stack.model), Run(tmp_path / str(size), {}), size)
 
 
 def test_patching_equals_hooks_on_the_models_own_forward_pass(random_decoder, bench):
@@ -60,9 +56,7 @@ def test_positions_are_named_by_their_role():
 
 def test_the_handover_is_the_last_crossing():
     recovery = {"changed": [1, 0.2, 0.9, 0.3, 0], "last": [0, 0.4, 0.1, 0.7, 1]}
-    rows = [
-        {"position": p, "site": f"s{i}", "recovery": r} for p in recovery for i, r in enumerate(recovery[p])
-    ]
+    rows = [{"position": p, "site": f"s{i}", "recovery": r} for p in recovery for i, r in enumerate(recovery[p])]
     assert patch.handover(rows) == "s3"
 
 
@@ -123,9 +117,7 @@ def test_a_flat_readout_ranks_nothing_first():
 def test_convergence_is_measured_against_the_final_output(random_huginn, bench):
     trials, case = depth.measure(bench(Unrolled(random_huginn, 3)), CASES, draws=2), CASES[1]
     state = initial_states(random_huginn, 9, [case.seed])
-    early, final = (
-        random_huginn(torch.tensor([case.recipient]), n, state)[0, -1].softmax(-1) for n in (1, 3)
-    )
+    early, final = (random_huginn(torch.tensor([case.recipient]), n, state)[0, -1].softmax(-1) for n in (1, 3))
     first, _, last = select(trials, kind="convergence", pair=case.pair.key)
     assert first["kl"] == pytest.approx(stats.entropy(final, early), rel=1e-2)
     assert last["kl"] == 0 < last["kl_floor"]

@@ -61,9 +61,7 @@ def test_arms_equal_whole_runs_from_the_swapped_state(random_huginn, step):
         ("all_channels", other, donor.states[step]),
         ("reset", IDS, initial_states(model, 5, [4, 5])),
     ]:
-        assert_close(
-            intervene(recipient, donor, ARMS[arm], step), model(ids, 4 - step, state)[:, -1], **CLOSE
-        )
+        assert_close(intervene(recipient, donor, ARMS[arm], step), model(ids, 4 - step, state)[:, -1], **CLOSE)
 
 
 def test_without_injection_from_the_start_the_prompt_is_unread(random_huginn):
@@ -109,9 +107,7 @@ def test_padded_batches_equal_single_runs(random_huginn, sequences, left):
 def test_cached_generation_equals_uncached_and_single(tiny, stop):
     sequences = [[93, 4, 17, 60, 2], [93, 8], [93, 31, 5]]
     ids, mask = padded(sequences, left=True)
-    with tiny.wte.register_forward_hook(
-        lambda _module, _ids, embedded: embedded.roll(1, -1)
-    ):  # else it echoes
+    with tiny.wte.register_forward_hook(lambda _module, _ids, embedded: embedded.roll(1, -1)):  # else it echoes
         free = tiny.generate(ids, 6, 3, mask)
         stop = stop and (free[0][2],)
         cached = tiny.generate(ids, 6, 3, mask, stop)

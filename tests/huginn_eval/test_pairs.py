@@ -32,6 +32,7 @@ def as_json_lines(rows):
     "text",
     [
         as_csv(ROWS),
+        as_csv(ROWS).replace(" ", "\xa0"),
         "\ufeff" + as_csv(ROWS, delimiter=";"),
         as_csv(ROWS, delimiter="\t", lineterminator="\r"),
         as_csv(ROWS, ["Recipient", "Recipient Answer", " DONOR ", "donorAnswer"], quoting=csv.QUOTE_ALL),
@@ -114,6 +115,6 @@ def test_the_templates_are_many_distinct_minimal_pairs():
         assert sum(a != b for a, b in zip(pair.recipient.split(), pair.donor.split(), strict=True)) == 1
         if pair.kind == "arithmetic":
             for side, answer in pair.answers.items():
-                a, operation, b, _ = getattr(pair, side).split()
+                _, a, operation, b, _ = getattr(pair, side).split()
                 operations = {"+": int.__add__, "plus": int.__add__, "-": int.__sub__, "times": int.__mul__}
                 assert int(answer) == operations[operation](int(a), int(b))

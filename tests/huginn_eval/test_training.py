@@ -52,9 +52,7 @@ def test_training_and_the_tokenizer_agree_on_every_prefix():
     tokens, targets, _ = Registers(TrainSettings()).batch(0)
     prompter, words = Prompter(programs.tokenizer()), programs.TASK.text(tokens[0, 1:]).split()
     assert prompter.prompt(" ".join(words)) == tokens[0].tolist()
-    assert prompter.decode(targets[0].tolist()).split() == [
-        register(" ".join(words[: i + 1])) for i in range(8)
-    ]
+    assert prompter.decode(targets[0].tolist()).split() == [register(" ".join(words[: i + 1])) for i in range(8)]
 
 
 def test_depth_is_random_with_the_stated_mean():
@@ -89,9 +87,7 @@ def test_training_resumes_tensor_for_tensor_into_a_loadable_folder(trained, monk
     assert_close(trained("resumed")[1], whole, atol=0, rtol=0)
     assert steps == [0, 1, 2, 3, 2, 3, 4, 5]
     assert results.summary["passed_gate"] is False
-    assert (
-        sum(p.numel() for p in huginn_eval.load(results.folder).parameters()) == results.summary["parameters"]
-    )
+    assert sum(p.numel() for p in huginn_eval.load(results.folder).parameters()) == results.summary["parameters"]
 
 
 def test_the_matched_run_has_the_studys_size_and_rows(tmp_path, monkeypatch):
@@ -101,9 +97,7 @@ def test_the_matched_run_has_the_studys_size_and_rows(tmp_path, monkeypatch):
     assert (results.summary["examples"], results.summary["loop_steps"]) == (8, 8)
     for arm in ("state", "input"):
         rows = select(results.tables["interventions"], arm=arm, subset="all", outcome="donor")
-        assert [(row["step"], row["remaining"], row["total"]) for row in rows] == [
-            (k, 8 - k, 6) for k in range(8)
-        ]
+        assert [(row["step"], row["remaining"], row["total"]) for row in rows] == [(k, 8 - k, 6) for k in range(8)]
 
 
 @pytest.mark.slow
