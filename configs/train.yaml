@@ -2,8 +2,8 @@ defaults:
   - command
   - train_defaults
   - model: rlt
-  - curriculum: short_to_long
   - task: register
+  - curriculum: short_to_long
   - optional tuned: ${task}_${model}
   - _self_
 

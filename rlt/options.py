@@ -66,13 +66,14 @@ class Curriculum(Settings):
 
 
 class TrainingRecipe(Recipe):
+    validate_every: Count = 25
     max_steps: Count = 1500
     supervise: Literal["final", "prefixes"] = "final"
     warmup: int = Field(0, ge=0)
     validation_programs: Programs = 512
     gate: Share = 0.99  # the validation accuracy to reach
     gate_needs_full_length: bool = True
-    anneal: int = Field(100, ge=0)  # steps after the gate is first met, over which the rate falls to zero
+    anneal: int = Field(75, ge=0)  # steps after the gate is first met, over which the rate falls to zero
 
 
 class TrainSettings(RunSettings):

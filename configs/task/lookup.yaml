@@ -8,3 +8,4 @@ training:
   batch_size: 64
   max_steps: 3000
   anneal: 500
+  validate_every: 50

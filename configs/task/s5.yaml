@@ -13,3 +13,4 @@ training:
   max_steps: 6000
   gate: 0.9
   anneal: 600
+  validate_every: 50

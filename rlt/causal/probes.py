@@ -38,9 +38,10 @@ def fit_probe(states: Float[Tensor, "batch width"], labels: Int[Tensor, " batch"
     if len(seen) > 1:
         scaler = StandardScaler().fit(features)
         scale = np.where(np.sqrt(scaler.var_) < SMALLEST_SPREAD, np.inf, scaler.scale_)
+        standard = ((features - scaler.mean_) / scale).astype(np.float32)
         # Matrices this small are slower on several threads.
         with POOLS.limit(limits=1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            fitted = LogisticRegression(max_iter=ITERATIONS).fit((features - scaler.mean_) / scale, targets)
+            fitted = LogisticRegression(max_iter=ITERATIONS).fit(standard, targets)
         rows = seen[-len(fitted.coef_) :]  # two classes share one row, which scores the second
         weight[rows] = fitted.coef_ / scale
         bias[rows] = fitted.intercept_ - weight[rows] @ scaler.mean_

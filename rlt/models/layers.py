@@ -28,6 +28,11 @@ def gain(width: int) -> nn.Parameter:
     return nn.Parameter(torch.ones(width))
 
 
+def padded(weight: Tensor) -> Tensor:
+    """With rows of zeros up to a multiple of 16, which the fused kernels need."""
+    return nn.functional.pad(weight, (0, 0, 0, -len(weight) % 16))
+
+
 def earlier(history: History, window: int | None) -> History:
     """What the next token needs: a window includes its own position."""
     return keep(history, None if window is None else window - 1)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from rlt.models.layers import Core, DecoderLayer, Encoder, Merge, earlier, gain, matrix
+from rlt.models.layers import Core, DecoderLayer, Encoder, Merge, earlier, gain, matrix, padded
 from rlt.models.primitives import History, Sequences, extend, keep, linear, newest, rms_norm
 from rlt.models.recurrent import Logits, Recurrent, Tokens
 from rlt.models.scan import WHOLE, scan
@@ -52,7 +52,8 @@ class RLT(Recurrent):
         outputs, (memory, *windows) = scan(self._decode, encoded, carried, start, interval)
         if (boundary := end - end % interval) > start:
             output = outputs[:, boundary - start - 1]
-        return self.readout(outputs), State(output, tuple(windows[: len(self.layers)]), memory, tuple(encoder_kv), end)
+        logits = scan(self._classify, outputs, [], start)[0][..., : len(self.head)]
+        return logits, State(output, tuple(windows[: len(self.layers)]), memory, tuple(encoder_kv), end)
 
     def _decode(self, encoded: Sequences, carried: Sequence[History], position: int) -> tuple[Sequences, list[History]]:
         """One chunk of tokens, which all merge the same output."""
@@ -66,8 +67,11 @@ class RLT(Recurrent):
             following.append(keep(extend(carried[-1], x), 1))
         return x, following
 
+    def _classify(self, outputs: Sequences, *_: object) -> tuple[Sequences, list[History]]:
+        return linear(rms_norm(outputs, self.final_norm), padded(self.head)), []
+
     def readout(self, output: Tensor) -> Tensor:
-        return linear(rms_norm(output, self.final_norm), self.head)
+        return self._classify(output)[0][..., : len(self.head)]
 
     def features(self, state: State) -> dict[str, Tensor]:
         """The encoder's state is the memory's newest entry, a linear image of this token's encoding."""

@@ -16,8 +16,6 @@ class CurriculumData(StepData):
 
     def __init__(self, task: Task, curriculum: Curriculum, recipe: TrainingRecipe, seed: int) -> None:
         super().__init__()
-        task.require_length(curriculum.shortest)
-        task.require_length(curriculum.longest)
         self.task, self.curriculum, self.recipe, self.seed = task, curriculum, recipe, seed
         self.maximum = task.fit_length(curriculum.start or curriculum.longest)
 
@@ -27,8 +25,8 @@ class CurriculumData(StepData):
 
     def batch(self, step: int) -> Batch:
         rng = generator(self.seed, "train", step)
-        length = int(rng.choice(range(self.curriculum.shortest, self.maximum + 1, self.task.stride)))
-        return self._with_answers(self.task.sample(rng, self.recipe.batch_size, length))
+        lengths = range(self.task.fit_length(self.curriculum.shortest), self.maximum + 1, self.task.stride)
+        return self._with_answers(self.task.sample(rng, self.recipe.batch_size, int(rng.choice(lengths))))
 
     def validation(self) -> list[Batch]:
         programs = self.task.draw(self.recipe.validation_programs, self.maximum, self.seed, "validation")

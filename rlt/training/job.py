@@ -17,7 +17,7 @@ def train(settings: TrainSettings) -> Results:
     task, longest = make_task(settings.task.name, settings.task.options), settings.curriculum.longest
     multiples = (min(LONGEST, max(1, longest * half // 2)) for half in (1, 2, 4, 8, 16))
     lengths = settings.lengths or sorted({task.fit_length(length) for length in multiples})
-    for length in (settings.curriculum.shortest, longest, *lengths):
+    for length in (longest, *lengths):
         task.require_length(length)
 
     def measure(run: Run) -> list[Row]:

@@ -1,0 +1,168 @@
+"""The experiments on real models."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import rlt
+from rlt.mechanism import interchange as module
+from rlt.mechanism.interchange import choose_arms, interchange, state_after, suffix, swap
+from rlt.mechanism.pairs import SPLITS, draw_pairs, same_register_donors, split_programs
+from rlt.mechanism.readouts import fit_jacobians
+from rlt.options import Arm
+from rlt.runs.results import select
+from rlt.tasks import make_task
+
+TASKS = ["register", "lookup", "parity", "s5_swaps", "s5", "mod5"]
+QUICK_PROBE = ("fit_programs=128", "programs=64", "lens_programs=4", "length=8", "subspace_steps=10")
+
+
+def test_the_output_carries_the_register(swaps):
+    rows = select(swaps.tables["interventions"], length=16, step=8, subset="jointly_correct", outcome="donor")
+    rates = {row["arm"]: row["rate"] for row in rows}
+    assert list(rates) == [
+        *("identity", "output_state", "decoder_kv", "output_state_and_kv"),
+        *("encoder_memory", "all_encoder", "all_channels", "donor_replay"),
+    ]
+    assert rates["output_state"] >= 0.99
+    assert max(rates["decoder_kv"], rates["encoder_memory"], rates["all_encoder"]) <= 0.01
+    assert [(row["length"], row["total"]) for row in swaps.tables["baseline"]] == [(8, 512), (16, 512), (32, 512)]
+
+
+def test_tables_are_counts_of_the_trials_file(swaps):
+    trials = [json.loads(line) for line in (swaps.folder / "trials.jsonl").read_text().splitlines()]
+    for row in json.loads((swaps.folder / "results.json").read_text())["tables"]["interventions"][::7]:
+        members = [
+            trial["outcome"]
+            for trial in trials
+            if (trial["kind"], trial.get("length"), trial.get("arm")) == ("swap", row["length"], row["arm"])
+            and (row["subset"] == "all" or trial["jointly_correct"])
+        ]
+        assert (members.count(row["outcome"]), len(members)) == (row["count"], row["total"])
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_donors_differ_at_the_site_and_in_the_answer(name):
+    task = make_task(name)
+    pairs = draw_pairs(task, 70, 9, 4, 0)
+    own, mixed = task.solve(pairs.recipient), task.solve(pairs.donor)
+    assert (pairs.recipient[:, pairs.read :] == pairs.donor[:, pairs.read :]).all()
+    assert (own != mixed)[:, [pairs.read - 1, -1]].all()
+    assert all(len(set(answers)) == len(answers) for answers in zip(*pairs.expected().values(), strict=True))
+    assert (draw_pairs(task, 5, 9, 4, 0).donor == pairs.donor[:5]).all()
+    same = same_register_donors(pairs, 0)
+    assert (task.solve(same) == own)[:, [pairs.read - 1, -1]].all()
+    assert (same != pairs.recipient).any(axis=1).mean() > 0.7
+
+
+def test_splits_share_no_program_even_when_there_are_few():
+    splits = [set(map(tuple, split_programs(make_task("parity"), 200, 6, 0, split))) for split in SPLITS]
+    assert sum(map(len, splits)) == len(set.union(*splits))
+
+
+@torch.no_grad()
+def test_all_encoder_recomputes_later_encodings():
+    subject = rlt.Checkpoint(rlt.RLT(), make_task("register"))
+    pairs, arms = draw_pairs(subject.task, 4, 8, 4, 0), choose_arms(subject, None, {})
+    recipient, donor = (state_after(subject, one, 4) for one in (pairs.recipient, pairs.donor))
+    mixed = state_after(subject, pairs.donor, 8).encoder_memory
+    for arm, recomputed in (("all_encoder", True), ("encoder_memory", False)):
+        memory = subject.model.step(swap(recipient, donor, arms[arm].channels), suffix(subject, pairs))[
+            1
+        ].encoder_memory
+        assert torch.allclose(memory, mixed, atol=1e-5) == recomputed
+
+
+def test_trials_do_not_depend_on_the_batch(monkeypatch):
+    subject = rlt.load("register")
+    arms = {source: Arm(channels=("output_state",), source=source) for source in ("noise", "mean", "same_register")}
+    pairs = draw_pairs(subject.task, 40, 8, 4, 0)
+    whole = interchange(subject, pairs, arms, 0, "swap")
+    monkeypatch.setattr(module, "rows_at_once", lambda length: 7)
+    assert sorted(interchange(subject, pairs, arms, 0, "swap"), key=str) == sorted(whole, key=str)
+
+
+def test_jacobians_match_finite_differences():
+    subject = rlt.Checkpoint(rlt.RLT(), make_task("register"))
+    programs, direction = subject.task.draw(3, 5, 0, "test"), torch.randn(64).double()
+    fitted = fit_jacobians(subject, programs).mean[1].double()
+    model, state = subject.model.double(), state_after(subject, programs, 2)
+    ends = [
+        model.step(state._replace(output_state=state.output_state + size * direction), torch.tensor(programs[:, 2:]))[1]
+        for size in (1e-5, -1e-5)
+    ]
+    slope = (ends[0].output_state - ends[1].output_state).mean(0) / 2e-5
+    assert (fitted @ direction - slope).norm() < 1e-4 * slope.norm()
+
+
+def test_the_output_probe(tmp_path):
+    options = ("channels=[output_state]", "ranks=[]", "lens_programs=0", "logger=none", f"out={tmp_path}")
+    summary = rlt.run("probe", *options).summary
+    assert summary["probe/output_state"] >= 0.99
+    assert summary["shuffled/output_state"] < 0.6
+
+
+def test_the_gru_goes_through_the_same_commands(tmp_path):
+    def run(name, *options):
+        return rlt.run(name, "checkpoint=register_gru", "logger=none", f"out={tmp_path / name}", *options)
+
+    assert run("intervene", "lengths=[8]", "pairs=32", "sweep=false").summary["carrier"] == "output_state"
+    assert run("probe", *QUICK_PROBE, "ranks=[4]").summary["direct/output_state"] >= 0.98
+    assert run("trace", "program='+3 NEG, +1 +4'", "value=0").summary["answer_after"] == "0"
+    for name, option in (
+        ("intervene", "arms=[decoder_kv]"),
+        ("probe", "channels=[decoder_kv]"),
+        ("trace", "channel=decoder_kv"),
+    ):
+        with pytest.raises(ValueError, match=r"no channel 'decoder_kv'; it has output_state$"):
+            run(name, option)
+
+
+def test_lookup_crosses_register_and_table(tmp_path):
+    options = ("lengths=[16]", "pairs=64", "sweep=false", "controls=false", "logger=none", f"out={tmp_path}")
+    tables = rlt.run("intervene", "checkpoint=lookup", *options).tables
+    rows = select(tables["crossed"], arm="output_state", subset="all")
+    (hybrid,) = select(tables["interventions"], arm="output_state", subset="all", outcome="hybrid")
+    assert sum(row["count"] for row in rows if row["outcome"].startswith("donor_")) == hybrid["count"] > 32
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("intervene", ("pairs=32", "sweep=false")), ("probe", (*QUICK_PROBE, "ranks=[2]")), ("trace", ())],
+)
+def test_no_conclusion_about_a_model_that_fails_the_gate(name, options, untrained, tmp_path):
+    results = rlt.run(name, f"checkpoint={untrained.folder}", "logger=none", f"out={tmp_path}", *options)
+    assert "fails the capability gate" in results.finding
+    assert not results.summary["passed_gate"]
+    assert results.summary.get("carrier") is results.summary.get("smallest_rank") is None
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "message"),
+    [
+        ("trace", "program='+3 <script> +1'", "token 2, '<script>'"),
+        ("trace", "value=7", "not an answer"),
+        ("trace", "step=16", "leaves no token"),
+        ("intervene", "step=8", "step 8 does not exist at length 8"),
+        ("intervene", "pairs=10000000", "100000"),
+        ("evaluate", "lengths=[100000]", "16384"),
+        ("evaluate", "device=cuda:63", "CUDA devices"),
+        ("probe", "ranks=[65]", "may not exceed 64"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(name, option, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        rlt.run(name, option, f"out={tmp_path / 'run'}")
+    assert not (tmp_path / "run").exists()
+
+
+def test_keeping_few_entries_changes_only_longer_programs(untrained, tmp_path):
+    def answers(name, *options):
+        common = (f"checkpoint={untrained.folder}", "lengths=[2,24]", "programs=256", "logger=none")
+        trials = rlt.run("evaluate", *common, f"out={tmp_path / name}", *options).trials
+        return np.array([row["answer"] for row in select(trials, kind="program")]).reshape(2, -1)
+
+    same = answers("whole") == answers("cut", "+keep={encoder_kv:2,encoder_memory:2}")
+    assert same.all(axis=1).tolist() == [True, False]

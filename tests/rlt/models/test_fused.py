@@ -1,0 +1,114 @@
+"""The kernels against plain torch in float64."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
+
+import rlt
+from rlt import Architecture
+from rlt.models.fused import function
+
+WINDOWS = st.none() | st.integers(1, 20)
+
+
+@st.composite
+def architectures(draw):
+    width, heads = draw(st.sampled_from([(16, 1), (16, 4), (32, 2), (48, 4), (64, 4), (80, 2), (96, 4), (128, 4)]))
+    return Architecture(
+        width=width,
+        heads=heads,
+        mlp_width=draw(st.sampled_from([16, 48, 160])),
+        tied=False,
+        encoder_depth=draw(st.integers(1, 2)),
+        decoder_depth=draw(st.integers(1, 2)),
+        window=draw(st.integers(1, 6)),
+        feedback_scale=draw(st.sampled_from([0.1, 1.0])),
+        feedback_interval=draw(st.integers(0, 4)),
+        encoder_window=draw(WINDOWS),
+        memory_window=draw(WINDOWS),
+    )
+
+
+def everything(model, tokens, cut):
+    """Logits, the last state and every gradient, of a pass that is carried across one cut."""
+    state, logits = model.initial_state(len(tokens)), []
+    for piece in (tokens[:, :cut], tokens[:, cut:]):
+        if piece.numel():
+            output, state = model.step(state, piece)
+            logits.append(output)
+    outputs = [torch.cat(logits, 1), *(leaf for leaf in tree_leaves(state) if torch.is_tensor(leaf) and leaf.numel())]
+    loss = sum((one * torch.arange(one.numel()).view(one.shape).sin()).sum() for one in outputs)
+    gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return [*outputs, *gradients]
+
+
+@given(architectures(), st.integers(1, 70), st.integers(1, 24), st.integers(0, 23))
+@example(Architecture(), 300, 3, 0)  # more tiles than groups
+@example(Architecture(), 5, 140, 3)  # the small tiles of long programs
+def test_outputs_and_gradients_equal_the_plain_path(config, batch, length, cut):
+    torch.manual_seed(0)
+    model, tokens = rlt.RLT(config), torch.randint(6, (batch, length))
+    fused, exact = everything(model, tokens, cut), everything(copy.deepcopy(model).double(), tokens, cut)
+    for ours, theirs in zip(fused, exact, strict=True):
+        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=2e-5 * max(1, theirs.abs().max().item()))
+
+
+@pytest.mark.parametrize(("options", "launches"), [({}, 3), ({"width": 24}, 0), ({"mlp_width": 100}, 1)])
+def test_which_models_are_fused(options, launches, monkeypatch):
+    calls, launch = [], function._launch
+    monkeypatch.setattr(function, "_launch", lambda *args: calls.append(launch(*args)))
+    model, tokens = rlt.RLT(Architecture(**options)), torch.randint(6, (2, 3))
+    model(tokens)
+    with rlt.plain():
+        model(tokens)
+    assert len(calls) == launches
+
+
+def test_results_depend_on_neither_threads_nor_neighbours():
+    model, tokens, threads, results = rlt.RLT(), torch.randint(6, (130, 7)), torch.get_num_threads(), []
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            results.append(everything(model, tokens, 0))
+            assert torch.get_num_threads() == count
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
+    assert torch.equal(everything(model, tokens[77:78], 0)[0], results[0][0][77:78])
+
+
+def test_two_live_graphs_keep_their_own_frames():
+    model, first, second = rlt.RLT(), torch.randint(6, (8, 5)), torch.randint(6, (8, 5))
+    (alone,) = torch.autograd.grad(model(first).sum(), model.to_memory)
+    loss = model(first).sum()
+    model(second).sum().backward()
+    for _ in range(2):
+        assert torch.equal(torch.autograd.grad(loss, model.to_memory, retain_graph=True)[0], alone)
+
+
+def test_sharp_attention_and_saturated_gates_stay_exact():
+    model, tokens = rlt.RLT(Architecture(feedback_interval=0)), torch.randint(6, (4, 20))
+    with torch.no_grad():
+        model.encoder.cores[0].query *= 300
+        model.encoder.cores[1].up *= 100
+    torch.testing.assert_close(model(tokens).double(), copy.deepcopy(model).double()(tokens), rtol=0, atol=1e-3)
+
+
+def test_nan_is_not_swallowed():
+    model = rlt.RLT()
+    with torch.no_grad():
+        model.layers[0].query[0, 0] = torch.nan
+    assert model(torch.randint(6, (2, 3))).isnan().all()
+
+
+def test_a_state_of_the_wrong_shape_is_refused():
+    model = rlt.RLT()
+    state = model.initial_state(2)
+    with pytest.raises(ValueError, match="do not fit"):
+        model.step(state._replace(output_state=torch.zeros(2, 32)), torch.zeros(2, 1).long())
+    with pytest.raises(RuntimeError, match="must match"):
+        model.step(state, torch.zeros(3, 1).long())

@@ -1,0 +1,209 @@
+import csv
+import errno
+import json
+import os
+import shlex
+import shutil
+import socket
+from pathlib import Path
+
+import pytest
+import yaml
+from playwright.sync_api import sync_playwright
+
+import rlt
+from rlt.cli import compose
+from rlt.commands import COMMANDS
+from rlt.runs import figures, provenance
+from rlt.runs.files import write_atomically
+from rlt.runs.results import Report, Section
+from rlt.runs.run import execute
+from rlt.settings import RunSettings
+
+TEXTS = ["<script>alert(1)</script>", "$x^$", "${x}", "=1+1", "Zoë [red]"]
+
+
+class Noted(RunSettings):
+    note: str = ""
+
+
+def analyse(trials):
+    figure = figures.lines([{"x": 1, "rate": 0.5, "text": row["text"]} for row in trials], "x", series="text")
+    return Report(trials[0]["text"], trials[0]["text"], {}, [Section("s", "t", {"f": figure}, {"t": trials})], trials)
+
+
+def toy(out, measure=lambda run: [{"kind": "toy", "text": text} for text in TEXTS], hashes=None, **options):
+    settings = Noted(out=out and str(out), logger="none", **options)
+    return execute("toy", settings, measure, analyse, label="toy", hashes=hashes)
+
+
+def test_text_stays_text(tmp_path, capsys):
+    toy(tmp_path, note="${x} =1+1").show()
+    assert all(text in capsys.readouterr().out for text in TEXTS[-1:])
+    page = (tmp_path / "report.html").read_text()
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
+    assert "<!-- $x^$ -->" in (tmp_path / "figures" / "f.svg").read_text()
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["note"] == "${x} =1+1"
+    cells = [row["text"] for row in csv.DictReader((tmp_path / "tables" / "t.csv").read_text().splitlines())]
+    assert cells == [text.replace("=", "'=") for text in TEXTS]
+
+
+def test_a_name_follows_from_the_config_and_the_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = [toy(None), toy(None), toy(None, seed=1), toy(None, note="a"), toy(None, hashes={"weights": "b"})]
+    assert runs[0].folder == runs[1].folder
+    assert len({run.folder for run in runs}) == len(list((tmp_path / "outputs").iterdir())) == 4
+
+
+def test_finished_stages_are_not_repeated(tmp_path):
+    calls = []
+
+    def stage(name):
+        calls.append(name)
+        if calls == ["a", "b"]:
+            raise KeyboardInterrupt
+        return [{"kind": "toy", "text": name}]
+
+    def measure(run):
+        return run.stage("a", lambda: stage("a")) + run.stage("b", lambda: stage("b"))
+
+    with pytest.raises(KeyboardInterrupt):
+        toy(tmp_path, measure)
+    with pytest.raises(ValueError, match="another config"):
+        toy(tmp_path, measure, note="changed")
+    assert [row["text"] for row in toy(tmp_path, measure).trials] == ["a", "b"]
+    assert calls == ["a", "b", "b"]
+
+
+def test_two_runs_on_one_folder_and_a_strangers_folder_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="another process is using"):
+        toy(tmp_path / "busy", lambda run: toy(tmp_path / "busy"))
+    (tmp_path / "results.json").write_text("mine")
+    with pytest.raises(ValueError, match=r"already holds results\.json"):
+        toy(tmp_path)
+    assert (tmp_path / "results.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_failed_write_leaves_the_old_file(code, tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(code, os.strerror(code))
+
+    write_atomically(tmp_path / "file", "old")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match=f"cannot write .*file: {os.strerror(code)}"):
+        write_atomically(tmp_path / "file", "new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_no_home_path_or_key_reaches_a_file(untrained, tmp_path, monkeypatch):
+    home = tmp_path / "ada"
+    shutil.copytree(untrained.folder, home / "model")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    rlt.run("evaluate", f"checkpoint={home / 'model'}", "lengths=[4]", "logger=none", f"out={home / 'run'}")
+    content = b"".join(path.read_bytes() for path in (home / "run").rglob("*") if path.is_file())
+    assert b"~/model" in content
+    assert str(home).encode() not in content
+    assert b"hf_secret" not in content
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        ("train", ["task=lookup", "task.options.keys=7", "model=gru", "curriculum=direct"]),
+        ("train", ["task=s5", "training.learning_rate=1e-5"]),
+        ("trace", [r"program='+3 \${x}, neg'", "value=0", "checkpoint='null'"]),
+        ("evaluate", ["+keep.encoder_kv=3", "checkpoint='~/a b/é'"]),
+        ("intervene", ["+extra_arms.mine={channels:[decoder_kv,encoder_kv]}", "arms=[]"]),
+        ("study", ["study=lookup", "study.seeds=2"]),
+    ],
+)
+def test_the_recorded_command_gives_the_same_settings(name, given):
+    settings = compose(name, COMMANDS[name][0], *given)
+    line = shlex.join(provenance.overrides(settings.model_dump(mode="json")))
+    assert compose(name, COMMANDS[name][0], *shlex.split(line)) == settings
+
+
+def test_a_report_is_rebuilt_from_its_trials_alone(swaps, tmp_path):
+    shutil.copy(swaps.folder / "trials.jsonl", tmp_path)
+    rlt.run("report", f"run={tmp_path}")
+    for name in ("results.json", "report.html", "tables/differences.csv", "figures/positions.png"):
+        assert (tmp_path / name).read_bytes() == (swaps.folder / name).read_bytes()
+    lines = (tmp_path / "trials.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "trials.jsonl").write_text("".join(lines[:100]))
+    with pytest.raises(ValueError, match="truncated"):
+        rlt.run("report", f"run={tmp_path}")
+
+
+def test_the_report_in_a_browser(swaps):
+    browser = shutil.which("chromium") or shutil.which("google-chrome")
+    if browser is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
+    with sync_playwright() as driver:
+        page, requests = (
+            driver.chromium.launch(executable_path=browser).new_page(viewport={"width": 420, "height": 800}),
+            [],
+        )
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((swaps.folder / "report.html").absolute().as_uri())
+        assert page.inner_text("h1 + p") == swaps.finding
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+        assert page.evaluate("document.documentElement.scrollWidth") <= 420
+        page.click("summary:has-text('interventions')")
+        assert page.locator("details[open] td:text-is('all_encoder')").first.is_visible()
+        assert page.locator("h2").all_inner_texts()[-2:] == ["Checks", "Provenance"]
+    assert [url for url in requests if not url.startswith("data:")] == [page.url]
+
+
+def logged(command, folder):
+    (path,) = Path(folder).glob("wandb/offline-run-*/*.wandb")
+    inspected = command("wandb", "leet", "inspect", "--json", path)
+    assert inspected.returncode == 0, inspected.stderr
+    return path.parent, [json.loads(line) for line in inspected.stdout.splitlines()]
+
+
+def test_what_an_offline_run_holds(tiny, command, tmp_path, capsys):
+    results = rlt.run("train", *tiny, "logger=wandb", f"out={tmp_path / 'run'}")
+    assert capsys.readouterr().err.count("wandb sync ") == 1
+    rlt.run("train", *tiny, "logger=wandb", f"out={tmp_path / 'run'}")  # which must not log it twice
+    folder, records = logged(command, results.folder)
+    text = json.dumps(records)
+    for row in results.tables["history"]:
+        assert repr(row["loss"]) in text
+    for part in (
+        "register-rlt-short_to_long-",
+        "rlt.train",
+        "mlp_width",
+        "passed_gate",
+        "model.safetensors",
+        "model.json",
+    ):
+        assert part in text
+    (table,) = (json.loads(path.read_text()) for path in folder.glob("files/media/table/tables/accuracy*"))
+    assert [dict(zip(table["columns"], row, strict=True)) for row in table["data"]] == results.tables["accuracy"]
+    images = {path.read_bytes() for path in folder.glob("files/media/images/figures/*")}
+    assert images == {path.read_bytes() for path in results.folder.glob("figures/*.png")}
+
+
+def test_a_run_is_logged_afterwards(untrained, command, tmp_path):
+    folder = shutil.copytree(untrained.folder, tmp_path / "run")
+    assert not (folder / "wandb").exists()
+    rlt.run("report", f"run={folder}", "logger=wandb")
+    assert repr(untrained.tables["history"][0]["loss"]) in json.dumps(logged(command, folder)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["", "a" * 40], ids=["no login", "no network"])
+def test_wandb_never_prompts_hangs_or_loses_a_run(key, command, tmp_path, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        env = {"WANDB_BASE_URL": f"http://127.0.0.1:{closed.getsockname()[1]}", "NETRC": str(tmp_path / "none")}
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.delenv("WANDB_API_KEY", raising=False)
+        done = command("rlt.evaluate", "lengths=[4]", "out=run", env=env | ({"WANDB_API_KEY": key} if key else {}))
+    assert done.returncode == 0, done.stderr
+    assert "wandb sync run/wandb/offline-run-" in done.stderr
+    assert ("cannot be reached" in done.stderr) == bool(key)
+    assert "accuracy_at_4" in json.dumps(logged(command, tmp_path / "run")[1])

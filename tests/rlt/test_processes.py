@@ -1,0 +1,124 @@
+"""Whole processes: messages, imports, signals, sweeps and DDP."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import rlt
+from rlt.commands import COMMANDS
+from rlt.paths import PACKAGE
+
+
+def imported(command, *arguments):
+    done = command(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.returncode == 0, done.stderr[-2000:]
+    return {line.rsplit("|", 1)[-1].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize("module", [f"rlt.{name}" for name in COMMANDS])
+def test_help_loads_nothing_heavy(module, command):
+    modules = imported(command, module, "--help")
+    assert "hydra" in modules
+    assert not modules & {"torch", "lightning", "transformers"}
+
+
+def test_evaluation_loads_no_lightning(command):
+    modules = imported(command, "rlt.evaluate", "lengths=[4]", "logger=none")
+    assert "torch" in modules
+    assert not modules & {"lightning", "transformers", "wandb"}
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("sed=1", "'sed'"),
+        ("+sed=1", "there is no option sed"),
+        ("model=lstm", "Could not find 'model/lstm'"),
+        ("model.width=63", "width 63 does not divide into 4 heads"),
+        ("training.learning_rate=nan", "training.learning_rate=nan"),
+        ("curriculum.start=99", "shortest <= start <= longest"),
+        ("seed=${nothing}", "nothing"),
+        ("seed=-1", "seed=-1: Input should be greater than or equal to 0"),
+    ],
+)
+def test_a_mistake_gets_one_message_before_any_work(option, message, command, tmp_path):
+    done = command("rlt.train", option)
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.slow
+def test_signals_leave_a_run_that_resumes_bit_for_bit(tiny, command, tmp_path):
+    options = (*tiny, "training.max_steps=900", "training.gate=1", "curriculum.promote_at=0.3", "logger=wandb")
+    assert command("rlt.train", *options, "out=whole").returncode == 0
+    checkpoint = tmp_path / "cut" / "work" / "checkpoint.pt"
+
+    def saved():
+        return checkpoint.exists() and checkpoint.stat().st_mtime_ns
+
+    for sent, code in ((signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        before, process = saved(), command("rlt.train", *options, "out=cut", wait=False)
+        signal.signal(signal.SIGINT, inherited)
+        wait_for(lambda before=before: saved() != before, process)
+        process.send_signal(sent)
+        _, errors = process.communicate(timeout=120)
+        assert process.returncode == code, errors
+        assert "Traceback" not in errors
+    finished = command("rlt.train", *options, "out=cut")
+    assert "resumed" in finished.stderr
+    assert "length=" in finished.stderr
+    for name in ("model.safetensors", "tables/history.csv", "tables/accuracy.csv"):
+        assert (tmp_path / "cut" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher", [[], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]], ids=str
+)
+def test_a_sweep_gives_separate_runs_in_one_group(launcher, tiny, untrained, command, tmp_path):
+    done = command("rlt.train", "-m", "seed=0,1,2", *tiny, "logger=wandb", *launcher, env={"OMP_NUM_THREADS": "1"})
+    assert done.returncode == 0, done.stderr
+    folders = sorted((tmp_path / "checkpoints" / "local").iterdir())
+    models = [(folder / "model.safetensors").read_bytes() for folder in folders]
+    assert len(set(models)) == 3
+    assert models[0] == (untrained.folder / "model.safetensors").read_bytes()
+    records = [json.loads((folder / "trials.jsonl").read_text().splitlines()[-1]) for folder in folders]
+    assert len({record["sweep"] for record in records}) == 1
+    assert [len(list(folder.glob("wandb/offline-run-*"))) for folder in folders] == [1, 1, 1]
+
+
+@pytest.mark.slow
+def test_two_processes_match_one_on_the_joined_batch(tiny, untrained, command, tmp_path):
+    """Had both seen the same half of each batch, the result would be that of the halved batch."""
+    done = command("rlt.train", *tiny, "training.processes=2", "out=two")
+    assert done.returncode == 0, done.stderr
+    halved = rlt.run("train", *tiny, "training.batch_size=8", f"out={tmp_path / 'half'}")
+    two, one, half = (
+        rlt.load(folder).model.state_dict() for folder in (tmp_path / "two", untrained.folder, halved.folder)
+    )
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-4)
+    assert (two["head"] - half["head"]).abs().max() > 1e-2
+
+
+@pytest.mark.slow
+def test_the_kernels_need_no_compiler_and_no_cache(tmp_path):
+    script = "import rlt, sys; print(rlt.load('register').predict(['+3 neg']), 'numba' in sys.modules)"
+    env = os.environ | {"PATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(PACKAGE.parent)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "['2'] True\n"
