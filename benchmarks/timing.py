@@ -1,6 +1,8 @@
 """Clocks for the benchmarks."""
 
+import importlib
 import os
+import resource
 import subprocess
 import tempfile
 import time
@@ -26,7 +28,21 @@ def best_of(function: Callable[[], object], repeats: int = 3) -> float:
 def matmul_rate() -> float:
     """FLOP/s of `torch.matmul` on large float32 matrices."""
     matrix = torch.randn(2048, 2048)
-    return 2 * 2048**3 / best_of(lambda: matrix @ matrix.T.contiguous(), 5)
+    return 2 * 2048**3 / min(best_of(lambda other=other: matrix @ other, 5) for other in (matrix, matrix.T))
+
+
+def compare(case: str, size: str, ours: Callable, baseline: str, theirs: Callable, flops: float | None = None) -> dict:
+    """A row of the table. The two take turns, so that a slow moment of the machine does not favour either."""
+    times = [(best_of(ours, 2), best_of(theirs, 2)) for _ in range(2)]
+    seconds, baseline_seconds = map(min, zip(*times, strict=True))
+    row = {"case": case, "size": size, "seconds": seconds, "flops": flops}
+    return row | {"baseline": baseline, "baseline_seconds": baseline_seconds}
+
+
+def measure_group(group: str) -> tuple[list[dict], int]:
+    """The rows of `benchmarks/<group>.py`, and this process's peak resident bytes."""
+    rows = importlib.import_module(f"benchmarks.{group}").measure()
+    return rows, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def run_process(argv: Sequence[str], env: Mapping[str, str] | None = None) -> tuple[float, int]:
@@ -34,9 +50,7 @@ def run_process(argv: Sequence[str], env: Mapping[str, str] | None = None) -> tu
     quiet = {"PYTHONPATH": str(ROOT), "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
-        process = subprocess.Popen(
-            argv, cwd=folder, env={**os.environ, **quiet, **(env or {})}, stdout=log, stderr=log
-        )
+        process = subprocess.Popen(argv, cwd=folder, env={**os.environ, **quiet, **(env or {})}, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
