@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from rlt.paths import shipped
@@ -40,11 +42,15 @@ def main(name: str, schema: type[Settings], function: str) -> None:
 def compose(name: str, schema: type[S], *overrides: str) -> S:
     """The settings that a command would get from these overrides."""
     _register(name, schema)
+    outer = GlobalHydra.instance().hydra  # of a study, or of the user's own Hydra program
+    GlobalHydra.instance().clear()
     try:
         with hydra.initialize_config_dir(_folder(name), version_base="1.3"):
             return _validate(schema, hydra.compose(name, list(overrides)))
     except HydraException as error:
         raise ValueError(str(error)) from error
+    finally:
+        GlobalHydra.instance().hydra = outer
 
 
 def _folder(name: str) -> str:
@@ -61,7 +67,10 @@ def _register(name: str, schema: type[Settings]) -> None:
 
 
 def _validate(schema: type[S], config: DictConfig) -> S:
-    return schema.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    try:
+        return schema.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    except OmegaConfBaseException as error:
+        raise ValueError(f"{error.full_key}: {str(error).splitlines()[0]}; write \\${{ for a literal ${{") from error
 
 
 def _own_folder(settings: S) -> S:

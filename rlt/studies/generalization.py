@@ -3,7 +3,7 @@
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, select
-from rlt.studies.spread import drawn, each_seed, failures, in_words, spread, trainings
+from rlt.studies.spread import capable, drawn, each_seed, failures, in_words, spread, trainings
 
 # (task, length): the RLT and the Transformer in the README of yifanzhang-pro/recurrent-looped-tranformer,
 # with 26 to 29 million parameters. It gives s5 on validation, which stands here at the training length.
@@ -36,7 +36,7 @@ def analyse(trials: list[Row]) -> Report:
     figure = figures.lines(drawn(table), "length", series="model", panel="task", ylabel="test accuracy", log="x")
     text = f"Means over all seeds, failures included; a band is the range over seeds. {DIFFERENCES}"
     tables = {"accuracy_spread": table, "accuracy": each_seed(tests, ["length"]), "published": headline}
-    sections = [Section("Accuracy by length", text, {"accuracy": figure}, tables), *_causes(trials), trained]
+    sections = [Section("Accuracy by length", text, {"accuracy": figure}, tables), *_causes(trials), *_routes(trials), trained]
     results = "; ".join(f"{row['task']} {in_words(row)} at {row['length']:,}" for row in headline)
     finding = (f"The RLT's mean test accuracy is: {results}. " if headline else "") + failures(trained)
     summary = {f"{row['task']}/accuracy_at_{row['length']}": row["mean_rate"] for row in headline}
@@ -55,8 +55,20 @@ def _causes(trials: list[Row]) -> list[Section]:
     table = spread(tests, ["task", "kept", "length"])
     text = (
         "An RLT trained with unlimited attention is tested with the older entries of one channel, or both, removed "
-        "at every token. The weights do not change. If accuracy comes back, that channel's growth made it fall."
+        "at every token. The weights do not change. Accuracy that stays the same rules that channel's growth out as the cause."
     )
     figure = figures.lines(drawn(table), "length", series="kept", panel="task", ylabel="test accuracy", log="x")
     tables = {"cause_spread": table, "causes": each_seed(tests, ["kept", "length"])}
     return [Section("Why accuracy falls with length", text, {"causes": figure}, tables)]
+
+
+def _routes(trials: list[Row]) -> list[Section]:
+    rows = select(capable(trials, "rlt.intervene"), kind="interventions", subset="jointly_correct", outcome="donor")
+    if not rows:
+        return []
+    text = (
+        "Donor answers at a short length, which these models solve. Where output_state alone falls short of "
+        "all_channels, the model rereads part of its state from earlier tokens instead of carrying it."
+    )
+    tables = {"route_spread": spread(rows, ["task", "model", "length", "arm"]), "routes": each_seed(rows, ["arm"])}
+    return [Section("Is the whole state carried?", text, tables=tables)]
