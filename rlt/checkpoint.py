@@ -87,7 +87,8 @@ def save(folder: Path, model: Recurrent, architecture: Architecture, task: Task,
 def load(source: str | Path, device: str = "cpu") -> Checkpoint:
     """A shipped checkpoint by name, or a training run's folder. `./NAME` is a folder with a shipped name."""
     describe_device(device)
-    names = sorted(path.parent.name for path in shipped("checkpoints").glob("*/model.json"))
+    folders = (path.parent for path in shipped("checkpoints").glob("*/model.json"))
+    names = sorted(one.name for one in folders if not (one / "config.json").exists())  # those are the siblings' models
     folder = shipped("checkpoints") / source if source in names else Path(source).expanduser()
     if folder.name in ("model.json", "model.safetensors"):
         folder = folder.parent

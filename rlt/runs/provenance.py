@@ -56,7 +56,7 @@ def _literal(value: Any) -> str:
         return f"[{','.join(map(_literal, value))}]"
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, str) and re.fullmatch(r"[A-Za-z_][\w./-]*", value):
+    if isinstance(value, str) and re.fullmatch(r"(?i)(?!(null|true|false|inf|nan)$)[a-z_][a-z0-9_./-]*", value):
         return value
     return json.dumps(value, ensure_ascii=False).replace("${", r"\${")
 

@@ -3,7 +3,7 @@
 import re
 import shlex
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -70,11 +70,13 @@ def execute(
     label: str,
     hashes: Mapping[str, str] | None = None,
     root: str = "outputs",
+    presets: Sequence[str] = (),
 ) -> Results:
     """Run `python -m <command>`, resume it, or reopen it if it has finished.
 
     Every trial is a JSON row with a `kind`. `hashes` names the weights and data that the run reads: they
-    are part of its identity, so that other weights under an old name never get the old results.
+    are part of its identity, so that other weights under an old name never get the old results. `presets` go
+    first in the recorded command, where overrides alone could not undo the default preset.
     """
     device = provenance.describe_device(settings.device)
     config = provenance.without_home(settings.model_dump(mode="json"))
@@ -88,7 +90,8 @@ def execute(
         write_atomically(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         wanted = settings.logger == "wandb" and not (folder / "wandb" / "complete").exists()
         with _tracked(Tracker(folder, command, sweep, config) if wanted else None) as tracker:
-            line = ["python", "-m", command, *provenance.overrides(essence | {"device": settings.device})]
+            line = ["python", "-m", command, *presets]
+            line += provenance.overrides(essence | {"device": settings.device})
             run = Run(folder, dict(hashes or {}), tracker, shlex.join(line))
             if (folder / "trials.jsonl").exists():
                 *trials, record = read_rows(folder / "trials.jsonl")

@@ -36,7 +36,12 @@ def analyse(trials: list[Row]) -> Report:
     figure = figures.lines(drawn(table), "length", series="model", panel="task", ylabel="test accuracy", log="x")
     text = f"Means over all seeds, failures included; a band is the range over seeds. {DIFFERENCES}"
     tables = {"accuracy_spread": table, "accuracy": each_seed(tests, ["length"]), "published": headline}
-    sections = [Section("Accuracy by length", text, {"accuracy": figure}, tables), *_causes(trials), *_routes(trials), trained]
+    sections = [
+        Section("Accuracy by length", text, {"accuracy": figure}, tables),
+        *_causes(trials),
+        *_routes(trials),
+        trained,
+    ]
     results = "; ".join(f"{row['task']} {in_words(row)} at {row['length']:,}" for row in headline)
     finding = (f"The RLT's mean test accuracy is: {results}. " if headline else "") + failures(trained)
     summary = {f"{row['task']}/accuracy_at_{row['length']}": row["mean_rate"] for row in headline}

@@ -58,7 +58,9 @@ def study(settings: StudySettings) -> Results:
         run.hashes["runs"] = digest([row["hashes"] for row in select(trials, kind="summary")])
         return [*trials, {"kind": "study", "name": plan.name}]
 
-    results = execute("rlt.study", settings, measure, analyse, label=f"study-{plan.name}")
+    results = execute(
+        "rlt.study", settings, measure, analyse, label=f"study-{plan.name}", presets=[f"study={plan.name}"]
+    )
     if offline := list(results.folder.glob("runs/*/*/*/wandb/offline-run-*")):
         pattern = f"{shlex.quote(str(results.folder))}/runs/*/*/*/wandb/offline-run-*"
         print(f"To upload the study's {len(offline)} other runs: wandb sync {pattern}", file=sys.stderr)

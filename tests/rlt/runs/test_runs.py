@@ -117,7 +117,6 @@ def test_no_home_path_or_key_reaches_a_file(untrained, tmp_path, monkeypatch):
         ("trace", [r"program='+3 \${x}, neg'", "value=0", "checkpoint='null'"]),
         ("evaluate", ["+keep.encoder_kv=3", "checkpoint='~/a b/é'"]),
         ("intervene", ["+extra_arms.mine={channels:[decoder_kv,encoder_kv]}", "arms=[]"]),
-        ("study", ["study=lookup", "study.seeds=2"]),
     ],
 )
 def test_the_recorded_command_gives_the_same_settings(name, given):

@@ -1,0 +1,125 @@
+"""The studies' reports on trials with known answers, and the runner on real, tiny runs."""
+
+import shlex
+
+import pytest
+
+import rlt
+from rlt.causal.rates import rate
+from rlt.cli import compose
+from rlt.options import StudySettings
+from rlt.runs.results import select
+from rlt.studies import matched, runner
+from rlt.studies.spread import capable, spread
+
+
+def quick(tiny, *more):
+    train = " ".join(option for option in tiny if not option.startswith(("model.", "logger")))
+    return ("logger=none", f"++study.extra.rlt_train='{train}'", *more)
+
+
+def test_the_spread_is_over_seeds_and_leaves_out_empty_subsets():
+    rows = [{"arm": "a"} | rate(count, total) for count, total in ((1, 1), (0, 99), (0, 0))]
+    assert spread(rows, ["arm"]) == [{"arm": "a", "seeds": 2, "mean_rate": 0.5, "min_rate": 0, "max_rate": 1}]
+
+
+def test_only_capable_seeds_support_conclusions():
+    run = {"condition": "rlt", "command": "rlt.intervene"}
+    trials = [
+        run | {"kind": kind, "seed": seed, "passed_gate": seed == 1} for seed in (0, 1) for kind in ("summary", "x")
+    ]
+    assert {row["seed"] for row in capable(trials, "rlt.intervene")} == {1}
+
+
+def test_the_matched_verdict():
+    def model(name, accuracy, state, given):
+        run = {"condition": name, "seed": 0}
+        about = {"kind": "summary", "parameters": 1, "examples": 1, "supervision": "", "accuracy": accuracy}
+        swap = {"kind": "interventions", "subset": "jointly_correct", "outcome": "donor"}
+        return [run | about] + [
+            run | swap | {"arm": arm, "step": 3 - remaining, "remaining": remaining} | rate(count, 10)
+            for arm, counts in (("state", state), ("input", given))
+            for remaining, count in enumerate(counts, 1)
+        ]
+
+    trials = [
+        *model("carries", 1, [10, 10, 9], [0, 0, 1]),
+        *model("rereads", 1, [8, 2, 0], [2, 8, 10]),
+        *model("fails", 0.5, [10, 10, 10], [0, 0, 0]),
+    ]
+    verdicts = [(row["winner"], row["state_holds"], row["input_needs"]) for row in matched.analyse(trials).headline]
+    assert verdicts == [("state", 3, None), ("input", 1, 2), (None, None, None)]
+
+
+def test_a_study_resumes_and_reports_failures(tiny, tmp_path, monkeypatch):
+    swaps = "++study.extra.rlt_intervene='pairs=16 lengths=[16] sweep=false controls=false'"
+    options = quick(tiny, swaps, "study.only=[rlt_direct]", "study.seeds=2", "jobs=1", f"out={tmp_path}")
+    call = runner._call
+
+    def until_the_second_seed(module, overrides):
+        if "seed=1" in overrides:
+            raise KeyboardInterrupt
+        call(module, overrides)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(runner, "_call", until_the_second_seed)
+        rlt.run("study", *options)
+    model = tmp_path / "runs" / "rlt_direct" / "seed0" / "0-train" / "model.safetensors"
+    written, results = model.stat().st_mtime_ns, rlt.run("study", *options)
+    assert model.stat().st_mtime_ns == written
+    assert "no conclusion" in results.finding
+    assert "rlt_direct (2 of 2 seeds)" in results.finding
+    rates = [row["rate"] for row in select(results.tables["accuracy"], length=4)]
+    assert results.tables["accuracy_spread"][0]["mean_rate"] == pytest.approx(sum(rates) / 2)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("study.only=[lstm]", "no condition 'lstm'"),
+        ("+study.extra.rlt_probe='lenght=3'", "lenght"),
+        ("+study.extra.train=a", "'train'"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_first_run(option, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        rlt.run("study", option, f"out={tmp_path / 'study'}")
+    assert not (tmp_path / "study").exists()
+
+
+LENIENT = "pairs=32 sweep_pairs=32 gate=0"
+TINY_STUDIES = {
+    "register": (
+        ["study.only=[rlt]", f"++study.extra.rlt_intervene='{LENIENT}'"],
+        [
+            "++study.extra.rlt_probe='gate=0 length=6 fit_programs=64 programs=32 lens_programs=2 ranks=[2] subspace_steps=2'"
+        ],
+        {"swaps", "positions", "accuracy", "readouts", "subspaces"},
+    ),
+    "lookup": (
+        ["study.only=[rlt_4_keys,gru_4_keys]"],
+        [f"++study.extra.rlt_intervene='{LENIENT} sweep=false'"],
+        {"crossed"},
+    ),
+    "generalization": (["study.only=[parity_rlt2,lookup_rlt_unlimited]"], [], {"accuracy", "causes"}),
+    "matched": (
+        ["study.only=[gru,coconut,huginn]"],
+        [f"++study.extra.{name}_eval_matched='steps=20 batch_size=8'" for name in ("coconut", "huginn")],
+        set(),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TINY_STUDIES)
+def test_each_study_runs_on_two_workers(name, tiny, tmp_path):
+    *options, figures = TINY_STUDIES[name]
+    options = (f"study={name}", "study.seeds=1", *quick(tiny, *options[0], *options[1]))
+    options = [option.replace("lengths=[4]", "lengths=[5]") for option in options]
+    results = rlt.run("study", *options, f"out={tmp_path}")
+    assert set(results.figures) == figures
+    recorded, given = (
+        compose("study", StudySettings, *one) for one in (shlex.split(results.provenance["command"])[3:], options)
+    )
+    assert recorded.study == given.study
+    assert rlt.run("report", f"run={tmp_path}").tables == results.tables
