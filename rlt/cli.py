@@ -30,7 +30,7 @@ def main(name: str, schema: type[Settings], function: str) -> None:
         try:
             settings = _own_folder(_validate(schema, config))
             pkgutil.resolve_name(function)(settings).show()
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, MemoryError) as error:
             sys.exit(f"error: {_describe(error)}")
         except KeyboardInterrupt:
             print("\nInterrupted. Run the same command again to resume.", file=sys.stderr)

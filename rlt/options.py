@@ -8,6 +8,7 @@ from rlt.settings import Count, Recipe, RunSettings, Settings, Share
 
 LONGEST = 16_384  # tokens in a program; attention makes time grow with its square
 MOST_PROGRAMS = 1_000_000
+MOST_BATCH_TOKENS = 2**21  # the default model keeps 25 KB for each token's backward pass
 
 Length = Annotated[int, Field(ge=1, le=LONGEST)]
 Lengths = Annotated[tuple[Length, ...], Field(min_length=1), AfterValidator(lambda v: tuple(sorted(set(v))))]
@@ -84,6 +85,12 @@ class TrainSettings(RunSettings):
     training: TrainingRecipe = TrainingRecipe()
     lengths: Lengths | None = None  # none: 1/2, 1, 2, 4 and 8 times the longest training length
     programs: Programs = 1024
+
+    @model_validator(mode="after")
+    def _batch_fits(self) -> Self:
+        if (tokens := self.training.batch_size * self.curriculum.longest) > MOST_BATCH_TOKENS:
+            raise ValueError(f"batch_size times longest is {tokens:,} tokens; the limit is {MOST_BATCH_TOKENS:,}")
+        return self
 
 
 class ExperimentSettings(RunSettings):

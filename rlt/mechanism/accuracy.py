@@ -7,7 +7,7 @@ from typing import Any
 
 from rlt.causal.rates import in_words, rate_table
 from rlt.checkpoint import Checkpoint, build
-from rlt.mechanism.subject import experiment, lengths_for, open_subject, require_channels
+from rlt.mechanism.subject import experiment, lengths_for, open_subject, require_channels, require_size
 from rlt.options import Architecture, EvaluateSettings
 from rlt.runs import figures
 from rlt.runs.files import Row
@@ -21,6 +21,7 @@ def evaluate(settings: EvaluateSettings, own: Checkpoint | None = None) -> Resul
     if settings.keep:
         subject = _forgetful(subject, settings.keep)
     lengths = lengths_for(subject, settings.lengths, (8, 16, 32, 64, 128))
+    require_size(settings.programs, lengths[-1])
     kept = ", ".join(f"{count} of {name}" for name, count in settings.keep.items()) or "everything"
 
     def tests(run: Run) -> list[Row]:

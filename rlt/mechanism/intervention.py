@@ -8,7 +8,7 @@ from rlt.checkpoint import Checkpoint
 from rlt.mechanism.interchange import choose_arms, interchange
 from rlt.mechanism.intervention_report import analyse
 from rlt.mechanism.pairs import Pairs, draw_pairs
-from rlt.mechanism.subject import channel_names, experiment, lengths_for, open_subject
+from rlt.mechanism.subject import channel_names, experiment, lengths_for, open_subject, require_size
 from rlt.options import Arm, InterveneSettings
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
@@ -16,14 +16,12 @@ from rlt.runs.results import Results
 from rlt.runs.run import Run
 
 SWEEP_STEPS = 64  # longer programs are swept at this many evenly spaced steps
-MOST_TOKENS = 2**26  # in the pairs of one length, which are drawn before they run
 
 
 def intervene(settings: InterveneSettings, own: Checkpoint | None = None) -> Results:
     subject = open_subject(settings, own)
     lengths, seed = lengths_for(subject, settings.lengths, (8, 16, 32)), settings.seed
-    if settings.pairs * lengths[-1] > MOST_TOKENS:
-        raise ValueError(f"pairs times length is {settings.pairs * lengths[-1]:,}; the limit is {MOST_TOKENS:,}")
+    require_size(settings.pairs, lengths[-1])
     arms, channels = choose_arms(subject, settings.arms, settings.extra_arms), channel_names(subject)
     main = lengths[(len(lengths) - 1) // 2]
 

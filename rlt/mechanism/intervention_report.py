@@ -27,7 +27,7 @@ def analyse(trials: list[Row]) -> Report:
     sections = [
         Section(
             "Whose answer comes out",
-            "After `step` tokens, an arm replaces some of the recipient's channels with those of a donor that "
+            "At the given step, an arm replaces some of the recipient's channels with those of a donor that "
             "has another register. The recipient's remaining tokens follow. A pair is jointly correct if the "
             f"model solves both the recipient's program and the mixed one. The figure shows {pairs}; the "
             "table also has exact 95% intervals.",

@@ -79,8 +79,9 @@ def analyse(trials: list[Row]) -> Report:
             "Probes",
             "A logistic regression for the register at each step, scored on programs that it was not fitted on, "
             "beside one fitted on shuffled labels. Where states form a few tight clusters, that control labels "
-            "whole clusters at random, so it strays further from chance than its interval suggests. There are few short prefixes, so early steps can be read by "
-            "recognising the prefix: prefixes_seen counts the test programs whose prefix the fit also had.",
+            "whole clusters at random, so it strays further from chance than its interval suggests. There are few "
+            "short prefixes, so early steps can be read by recognising the prefix: prefixes_seen counts the test "
+            "programs whose prefix the fit also had.",
             {"probes": figures.lines(probes, "step", series="lens", panel="channel", ylabel="register read")},
             {"probes": probes, "baseline": [baseline]},
         )

@@ -14,7 +14,10 @@ from rlt.runs.files import Row
 from rlt.runs.provenance import digest
 from rlt.runs.results import Results, percent
 from rlt.runs.run import Analysis, Run, execute
-from rlt.tasks import import_plugin
+from rlt.runs.weights import fingerprint
+from rlt.tasks import Programs, Task, import_plugin
+
+MOST_TOKENS = 2**26  # in the programs of one length, which are drawn before they run
 
 
 def open_subject(settings: ExperimentSettings, own: Checkpoint | None) -> Checkpoint:
@@ -57,6 +60,34 @@ def lengths_for(subject: Checkpoint, given: Iterable[int] | None, usual: Iterabl
     return lengths
 
 
+def require_size(programs: int, length: int) -> None:
+    if programs * length > MOST_TOKENS:
+        raise ValueError(
+            f"{programs:,} programs of length {length:,} are too many: the limit is {MOST_TOKENS:,} tokens"
+        )
+
+
+def own_task_hash(task: Task) -> dict[str, str]:
+    """A user's task may be edited under the same name, and must not get the results of its old self."""
+    if type(task).__module__.startswith("rlt."):
+        return {}
+    programs = _samples(task)
+    return {"task": digest([task.symbols, task.answers, digest(programs), digest(task.solve(programs))])}
+
+
+@torch.no_grad()
+def _behaviour(subject: Checkpoint) -> str:
+    """So may a user's model, whose weights do not show it."""
+    tokens = subject.tokens(_samples(subject.task))
+    logits, state = subject.model.step(subject.model.initial_state(len(tokens)), tokens)
+    held = {f"{name}.{index}": part for name, parts in channels(state).items() for index, part in enumerate(parts)}
+    return fingerprint(held | {"logits": logits})
+
+
+def _samples(task: Task) -> Programs:
+    return task.draw(256, task.fit_length(16), 0, "identity")
+
+
 def experiment(
     name: str,
     settings: ExperimentSettings,
@@ -72,11 +103,14 @@ def experiment(
         "gate": getattr(settings, "gate", None),
     }
     shape = [type(subject.model).__qualname__, subject.about.get("architecture"), task.name, task.options]
+    hashes = subject.hashes | {"architecture_and_task": digest(shape)} | own_task_hash(task)
+    if "architecture" not in subject.about:
+        hashes["behaviour"] = _behaviour(subject)
     return execute(
         f"rlt.{name}",
         settings,
         lambda run: [*measure(run), about],
         analyse,
         label=f"{name}-{subject.name}",
-        hashes=subject.hashes | {"architecture_and_task": digest(shape)},
+        hashes=hashes,
     )

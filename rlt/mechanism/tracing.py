@@ -95,8 +95,9 @@ def analyse(trials: list[Row]) -> Report:
     followed, last = sum(row["decoded_after"] == row["exact_after"] for row in later), tokens[-1]
     finding = (
         f"After token {write['step']} the register is {site['exact']}. With {site['exact_after']} written into "
-        f"{write['channel']}, the decoded register follows the exact prediction at {followed} of the {len(later)} later "
-        f"tokens. The answer goes from {last['decoded']} to {last['decoded_after']}; the prediction is {last['exact_after']}."
+        f"{write['channel']}, the decoded register follows the exact prediction at {followed} of the {len(later)} "
+        f"later tokens. The answer goes from {last['decoded']} to {last['decoded_after']}; the prediction is "
+        f"{last['exact_after']}."
     )
     failure = gate_failure(about, baseline, about["gate"], baseline["length"])
     summary = {"followed": followed, "later_tokens": len(later), "passed_gate": not failure}

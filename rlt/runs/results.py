@@ -62,7 +62,7 @@ class Results(Report):
             names = columns(self.headline)
             table = Table(*names, box=SIMPLE_HEAD)
             for row in self.headline:
-                table.add_row(*(cell(name, row.get(name)) for name in names))
+                table.add_row(*(cell(row, name) for name in names))
             console.width = max(console.width, 160)  # a narrow terminal may wrap lines, but never cut numbers
             console.print(table)
         print(f"{self.finding}\n\nFiles:  {self.folder}\nReport: {self.folder / 'report.html'}")
@@ -99,9 +99,9 @@ def percent(share: float | None) -> str:
     return f"{100 * share:.{digits}f}%"
 
 
-def cell(column: str, value: Any) -> str:
-    if value is None:
+def cell(row: Row, column: str) -> str:
+    if (value := row.get(column)) is None:
         return "\N{EN DASH}"
-    if column == "rate" or column.endswith("_rate"):
+    if column == "rate" or column.endswith("_rate") or (column in ("low", "high") and "rate" in row):
         return percent(value)
     return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -94,7 +95,8 @@ def execute(
             line += provenance.overrides(essence | {"device": settings.device})
             run = Run(folder, dict(hashes or {}), tracker, shlex.join(line))
             if (folder / "trials.jsonl").exists():
-                *trials, record = read_rows(folder / "trials.jsonl")
+                print(f"This run has already finished. To measure it anew, remove {folder}", file=sys.stderr)
+                trials, record = _read_trials(folder / "trials.jsonl")
             else:
                 trials = measure(run)
                 origin = {"command": run.command, "versions": provenance.versions(), "device": device}
@@ -110,14 +112,19 @@ def rebuild(folder: Path, analysis_of: Callable[[str], Analysis], log: bool) -> 
     path = folder / "trials.jsonl"
     if not path.is_file():
         raise ValueError(f"{folder} is not the folder of a finished run: it has no trials.jsonl")
-    *trials, record = read_rows(path) or [{}]
-    if not isinstance(record, dict) or record.get("kind") != "run":
-        raise ValueError(f"{path} is truncated or was not written by this project: no closing run record")
-    require_format(record, path)
+    trials, record = _read_trials(path)
     analyse = analysis_of(record["command"])
     tracker = Tracker(folder, record["command"], record["sweep"], record["config"]) if log else None
     with _locked(folder), _tracked(tracker):
         return _conclude(folder, trials, record, analyse, tracker)
+
+
+def _read_trials(path: Path) -> tuple[list[Row], Row]:
+    *trials, record = read_rows(path) or [{}]
+    if not isinstance(record, dict) or record.get("kind") != "run":
+        raise ValueError(f"{path} is truncated or was not written by this project: no closing run record")
+    require_format(record, path)
+    return trials, record
 
 
 def _conclude(folder: Path, trials: list[Row], record: Row, analyse: Analysis, tracker: Tracker | None) -> Results:

@@ -60,7 +60,8 @@ def _causes(trials: list[Row]) -> list[Section]:
     table = spread(tests, ["task", "kept", "length"])
     text = (
         "An RLT trained with unlimited attention is tested with the older entries of one channel, or both, removed "
-        "at every token. The weights do not change. Accuracy that stays the same rules that channel's growth out as the cause."
+        "at every token. The weights do not change. Accuracy that stays the same rules that channel's growth out as "
+        "the cause."
     )
     figure = figures.lines(drawn(table), "length", series="kept", panel="task", ylabel="test accuracy", log="x")
     tables = {"cause_spread": table, "causes": each_seed(tests, ["kept", "length"])}

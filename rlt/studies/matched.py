@@ -42,10 +42,11 @@ def analyse(trials: list[Row]) -> Report:
             columns=4,
         )
     text = (
-        "A step is a token for the RLT and the GRU, a latent slot for Coconut and a recurrence for Huginn. Curves are "
-        f"means, with the range, over seeds with at least {percent(GATE)} accuracy, on jointly correct pairs. state_holds "
-        "is the most steps for which the donor's state has given most answers at every distance, and input_needs the "
-        "fewest after which the donor's input does. The RLT's input is its encoder's view of the prefix; a GRU has none."
+        "A step is a token for the RLT and the GRU, a latent slot for Coconut and a recurrence for Huginn. Curves "
+        f"are means, with the range, over seeds with at least {percent(GATE)} accuracy, on jointly correct pairs. "
+        "state_holds is the most steps for which the donor's state has given most answers at every distance, and "
+        "input_needs the fewest after which the donor's input does. The RLT's input is its encoder's view of the "
+        "prefix; a GRU has none."
     )
     tables = {
         "matched": headline,

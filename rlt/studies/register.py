@@ -46,8 +46,9 @@ def analyse(trials: list[Row]) -> Report:
         )
         arms = "; ".join(f"{row['arm']} {in_words(row)}" for row in headline if row["arm"] in PUBLISHED)
         finding = (
-            f"{carrier or 'No single arm'} carries the register in {count} of {seeds} RLT seeds. Donor answers at length "
-            f"16, as the mean and range over the {carriers.total()} seeds that pass the capability gate: {arms}."
+            f"{carrier or 'No single arm'} carries the register in {count} of {seeds} RLT seeds. Donor answers at "
+            f"length 16, as the mean and range over the {carriers.total()} seeds that pass the capability gate: "
+            f"{arms}."
         )
     summary = {f"donor_rate/{row['arm']}": row["mean_rate"] for row in headline}
     sections += [trained, checks(trials)]

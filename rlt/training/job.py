@@ -2,6 +2,7 @@
 
 from rlt import checkpoint
 from rlt.mechanism import accuracy
+from rlt.mechanism.subject import own_task_hash, require_size
 from rlt.options import LONGEST, TrainSettings
 from rlt.runs import figures
 from rlt.runs.files import Row
@@ -11,6 +12,8 @@ from rlt.runs.weights import fingerprint
 from rlt.seeding import seeded_torch
 from rlt.tasks import import_plugin, make_task
 
+SUPERVISION = {"final": "the answer after the last token", "prefixes": "the answer after every token"}
+
 
 def train(settings: TrainSettings) -> Results:
     import_plugin(settings.plugin)
@@ -19,6 +22,8 @@ def train(settings: TrainSettings) -> Results:
     lengths = settings.lengths or sorted({task.fit_length(length) for length in multiples})
     for length in (longest, *lengths):
         task.require_length(length)
+    require_size(settings.programs, lengths[-1])
+    require_size(settings.training.validation_programs, longest)
 
     def measure(run: Run) -> list[Row]:
         # Lightning takes seconds to import, which reopening a finished run need not pay.
@@ -35,7 +40,7 @@ def train(settings: TrainSettings) -> Results:
             "examples": history[-1]["step"] * settings.training.batch_size,
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
             "passed_gate": history[-1]["passed_gate"],
-            "supervision": f"the answer after {'the last' if settings.training.supervise == 'final' else 'every'} token",
+            "supervision": SUPERVISION[settings.training.supervise],
             "gate": settings.training.gate,
             "longest": longest,
         }
@@ -50,7 +55,8 @@ def train(settings: TrainSettings) -> Results:
         ]
 
     label = f"{task.name}-{settings.model.kind}-{settings.curriculum.name}"
-    return execute("rlt.train", settings, measure, analyse, label=label, root="checkpoints/local")
+    hashes = own_task_hash(task)
+    return execute("rlt.train", settings, measure, analyse, label=label, hashes=hashes, root="checkpoints/local")
 
 
 def analyse(trials: list[Row]) -> Report:

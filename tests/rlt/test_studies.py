@@ -91,9 +91,7 @@ LENIENT = "pairs=32 sweep_pairs=32 gate=0"
 TINY_STUDIES = {
     "register": (
         ["study.only=[rlt]", f"++study.extra.rlt_intervene='{LENIENT}'"],
-        [
-            "++study.extra.rlt_probe='gate=0 length=6 fit_programs=64 programs=32 lens_programs=2 ranks=[2] subspace_steps=2'"
-        ],
+        ["++study.extra.rlt_probe='gate=0 length=6 fit_programs=64 programs=32 ranks=[2] subspace_steps=2'"],
         {"swaps", "positions", "accuracy", "readouts", "subspaces"},
     ),
     "lookup": (

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from rlt import Checkpoint
+from rlt.mechanism.accuracy import evaluate
 from rlt.mechanism.intervention import intervene
 from rlt.mechanism.probing import probe
 from rlt.mechanism.readouts import fit_jacobians
 from rlt.mechanism.tracing import trace
 from rlt.models.recurrent import Recurrent
-from rlt.options import Arm, InterveneSettings, ProbeSettings, TraceSettings
+from rlt.options import Arm, EvaluateSettings, InterveneSettings, ProbeSettings, TraceSettings
 from rlt.runs.results import select
 from rlt.tasks import Register
 
@@ -129,3 +130,20 @@ def test_a_step_that_is_not_the_whole_pass_fails_the_run(tmp_path):
 
     with pytest.raises(ValueError, match="identity gives the recipient's logits"):
         intervene(settings(InterveneSettings, tmp_path, pairs=8), Checkpoint(Drifting("output_state"), Register()))
+
+
+def test_an_edited_model_or_task_never_gets_the_old_results(tmp_path, monkeypatch):
+    class Backwards(Register):
+        def step(self, value, symbol):
+            return (value - symbol) % 5
+
+    monkeypatch.chdir(tmp_path)
+    options = EvaluateSettings(lengths=[4], programs=16, logger="none")
+    subjects = [
+        ("output_state", Register),
+        ("output_state", Register),
+        ("decoder_kv", Register),
+        ("decoder_kv", Backwards),
+    ]
+    folders = [evaluate(options, Checkpoint(Planted(channel), task())).folder for channel, task in subjects]
+    assert [folders.index(folder) for folder in folders] == [0, 0, 2, 3]

@@ -162,7 +162,9 @@ def test_each_path_carries_gradient_alone(channel, monkeypatch):
     assert gradient_from_the_past(rlt.RLT(), channel) > 1e-5
     assert gradient_from_the_past(rlt.RLT(), None) == 0
 
-    def truncated(self, state, tokens, step=rlt.RLT.step):
+    step = rlt.RLT.step
+
+    def truncated(self, state, tokens):
         detached = tree_map_only(torch.Tensor, torch.Tensor.detach, getattr(state, channel))
         return step(self, state._replace(**{channel: detached}), tokens)
 
@@ -213,13 +215,13 @@ def test_the_window_is_exactly_four(monkeypatch):
 
 def weights_used_twice(model, monkeypatch):
     uses = []
-    for name in ("linear", "rms_norm"):
+    for primitive in (primitives.linear, primitives.rms_norm):
 
-        def counted(x, weight, *rest, run=getattr(primitives, name)):
+        def counted(x, weight, *rest, run=primitive):
             uses.append(id(weight))
             return run(x, weight, *rest)
 
-        monkeypatch.setattr(layers, name, counted)
+        monkeypatch.setattr(layers, primitive.__name__, counted)
     model(torch.zeros(1, 1).long())
     return {name for name, parameter in model.named_parameters() if uses.count(id(parameter)) == 2}
 
