@@ -7,6 +7,7 @@ are spread like those of GSM8K's test set; pass a GSM8K file to use its first qu
 """
 
 import sys
+import time
 from functools import partial
 
 import numpy as np
@@ -27,7 +28,7 @@ LATENTS = 6
 ANSWER_TOKENS = 3  # `###`, the number, end-of-text
 GSM8K_LENGTHS = stats.lognorm(0.36, scale=53)  # in tokens
 # The plain ways are serial, so they are timed on this many questions or Jacobian rows, and scaled.
-SERIAL_QUESTIONS, SERIAL_ROWS = 6, 8
+SERIAL_QUESTIONS, SERIAL_ROWS = 3, 8
 
 
 def random_coconut() -> Coconut:
@@ -52,9 +53,7 @@ def solve_serially(model: Coconut, questions: list[str]) -> None:
         for slot in range(1, model.latents + 1):
             closing = [embed(torch.tensor([[model.vocabulary[END]]]))] if slot == model.latents else []
             inputs.append(torch.cat([output.hidden_states[-1][:, -1:], *closing], 1))
-            output = network(
-                inputs_embeds=inputs[-1], past_key_values=output.past_key_values, output_hidden_states=True
-            )
+            output = network(inputs_embeds=inputs[-1], cache=output.cache, output_hidden_states=True)
         for _ in range(ANSWER_TOKENS - 1):
             inputs.append(embed(output.logits[:, -1:].argmax(-1)))
             output = network(inputs_embeds=torch.cat(inputs, 1), use_cache=False)
@@ -80,7 +79,7 @@ def measure(model: Coconut | None = None, questions: list[str] | None = None) ->
         tokens = sum(len(prompt) + model.latents + ANSWER_TOKENS for prompt in prompts[:count])
         rows.append(
             {"case": "coconut solve", "size": f"{count} questions", "flops": float(tokens * token_flops)}
-            | {"seconds": best_of(partial(model.solve, questions[:count], ANSWER_TOKENS), 2)}
+            | {"seconds": best_of(partial(model.solve, questions[:count], ANSWER_TOKENS), 1)}
             | {
                 "baseline": f"the original's schedule, scaled from {SERIAL_QUESTIONS}",
                 "baseline_seconds": serial * count,
@@ -88,10 +87,11 @@ def measure(model: Coconut | None = None, questions: list[str] | None = None) ->
         )
     width = model.network.config.n_embd
     serial = best_of(partial(serial_jacobian_rows, model, prompts[0]), 1) * width / SERIAL_ROWS
-    for count in (1, 4):
-        seconds = best_of(
-            lambda count=count: [jacobians.jacobians(model, prompt).sum() for prompt in prompts[:count]], 1
-        )
+    for count in (1, 10):
+        start = time.perf_counter()  # no warm-up: a prompt takes seconds
+        for prompt in prompts[:count]:
+            jacobians.jacobians(model, prompt)
+        seconds = time.perf_counter() - start
         rows.append(
             {"case": "coconut lens", "size": f"{count} prompt{'s' * (count > 1)}", "seconds": seconds}
             | {"flops": float(count * width * (model.latents + 2) * token_flops)}
@@ -111,6 +111,5 @@ if __name__ == "__main__":
     for row in measure(*inputs):
         share, ratio = row["flops"] / row["seconds"] / limit, row["baseline_seconds"] / row["seconds"]
         print(
-            f"{row['case']}, {row['size']}: {row['seconds']:.2f} s, {share:.0%} of it, {ratio:.1f}x "
-            f"{row['baseline']}"
+            f"{row['case']}, {row['size']}: {row['seconds']:.2f} s, {share:.0%} of it, {ratio:.1f}x {row['baseline']}"
         )

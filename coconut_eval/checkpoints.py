@@ -82,9 +82,7 @@ def _read(path: Path) -> Mapping[str, Tensor]:
                 "which are never loaded because they can run code."
             ) from error
     if not isinstance(stored, Mapping) or not all(isinstance(value, Tensor) for value in stored.values()):
-        raise ValueError(
-            f"{path} is not a state dict: a Coconut checkpoint maps names to tensors, and no more."
-        )
+        raise ValueError(f"{path} is not a state dict: a Coconut checkpoint maps names to tensors, and no more.")
     return stored
 
 
@@ -128,9 +126,7 @@ def _vocabulary(folder: Path, rows: int, name: str) -> Vocabulary:
     tokenizer = _tokenizer(folder)
     if tokenizer is None:
         if rows != weights.GPT2_VOCABULARY + len(LATENT_TOKENS):
-            raise ValueError(
-                f"{name} has no tokenizer beside it, and its vocabulary of {rows} is not Coconut's."
-            )
+            raise ValueError(f"{name} has no tokenizer beside it, and its vocabulary of {rows} is not Coconut's.")
         tokenizer = _gpt2_tokenizer()
         tokenizer.add_tokens(list(LATENT_TOKENS))  # in the original code's order
     vocabulary = Vocabulary(tokenizer)

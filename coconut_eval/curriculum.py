@@ -28,9 +28,9 @@ WARMUP_STEPS = 50
 class Curriculum:
     """Stage k has `k * latents_per_step` latents for the first k text steps. The last has no text step.
 
-    `blind_share` is not in the original. That share of the training rows with no text step left must write
-    the answer from the latents alone. Without it, a small model leaves its last operation until after the
-    latents.
+    `blind_share` is not in the original. During that first share of the training, a row with no text step
+    left writes its answer from the latents alone, without attention to the question. Otherwise a small model
+    leaves its last operation until after the latents.
     """
 
     stage_steps: tuple[int, ...]
@@ -42,6 +42,9 @@ class Curriculum:
         starts = [0, *accumulate(self.stage_steps[:-1])]
         stage = bisect_right(starts, step) - 1
         return stage, step - starts[stage]
+
+    def is_blind(self, step: int) -> bool:
+        return self.place(step)[0] > 0 and step < self.blind_share * sum(self.stage_steps)
 
     def text_steps(self, problem: Problem, stage: int) -> tuple[str, ...]:
         return problem.steps[stage:] if stage < len(self.stage_steps) - 1 else ()
@@ -74,27 +77,24 @@ class StagedData(StepData):
     ) -> None:
         super().__init__()
         self.vocabulary, self.curriculum, self.draw = vocabulary, curriculum, draw
-        self.held_out = [
-            held_out[start : start + batch_size] for start in range(0, len(held_out), batch_size)
-        ]
+        self.held_out = [held_out[start : start + batch_size] for start in range(0, len(held_out), batch_size)]
 
     def batch(self, step: int) -> Batch:
-        return self.encode(self.draw(step), self.curriculum.place(step)[0], self.curriculum.blind_share)
+        return self.encode(self.draw(step), self.curriculum.place(step)[0], self.curriculum.is_blind(step))
 
     def validation(self) -> list[Batch]:
         assert self.trainer
         learner = self.trainer.lightning_module
         assert isinstance(learner, StagedLearner)
-        return [self.encode(problems, learner.last_stage, 0.0) for problems in self.held_out]
+        return [self.encode(problems, learner.last_stage) for problems in self.held_out]
 
-    def encode(self, problems: Sequence[Problem], stage: int, blind_share: float) -> Batch:
+    def encode(self, problems: Sequence[Problem], stage: int, blind: bool = False) -> Batch:
         """Prompts, continuations, which rows are blind, and the whole batch's mean number of targets."""
         prompts = [self.vocabulary.prompt(problem.question, problem.origin) for problem in problems]
         texts = [self.curriculum.continuation(self.vocabulary, problem, stage) for problem in problems]
         targets = sum(len(text) - 1 for text in texts) / len(texts)
-        blind = torch.tensor([stage > 0 and not self.curriculum.text_steps(one, stage) for one in problems])
-        blind &= torch.arange(len(problems)) < blind_share * len(problems)  # rows come in random order
-        return _padded(prompts), _padded(texts), blind, torch.full((len(texts),), targets)
+        rows = torch.tensor([blind and not self.curriculum.text_steps(one, stage) for one in problems])
+        return _padded(prompts), _padded(texts), rows, torch.full((len(texts),), targets)
 
 
 class StagedLearner(Learner):
@@ -157,9 +157,7 @@ def teach(
 ) -> tuple[Coconut, list[Row]]:
     """Train through every stage, or resume. Gives the frozen model on `device`, and the history."""
     learner = StagedLearner(model.network, recipe, curriculum)
-    history = fit(
-        learner, StagedData(model.vocabulary, curriculum, draw, held_out, recipe.batch_size), run, device
-    )
+    history = fit(learner, StagedData(model.vocabulary, curriculum, draw, held_out, recipe.batch_size), run, device)
     return replace(model, network=learner.model.eval().requires_grad_(False).to(device)), history
 
 

@@ -47,23 +47,25 @@ def evaluate(settings: EvaluationSettings) -> Results:
 
 def analyse(trials: list[Row]) -> Report:
     (about,) = select(trials, kind="study")
-    reports = [EXPERIMENTS[name].analyse(select(trials, experiment=name)) for name in about["experiments"]]
+    reports = [EXPERIMENTS[name].analyse(_trials_of(name, trials)) for name in about["experiments"]]
     return Report(
         f"Coconut: {reports[0].title}" if len(reports) == 1 else "What travels around Coconut's loop",
         " ".join(report.finding for report in reports),
-        {"latents": about["latents"]}
-        | {key: value for report in reports for key, value in report.summary.items()},
+        {"latents": about["latents"]} | {key: value for report in reports for key, value in report.summary.items()},
         [section for report in reports for section in report.sections],
         reports[min(1, len(reports) - 1)].headline,  # of a whole study, the channel conflict's
     )
 
 
+def _trials_of(name: str, trials: list[Row]) -> list[Row]:
+    rows = select(trials, experiment=name)
+    return [{key: value for key, value in row.items() if key != "experiment"} for row in rows]
+
+
 def _check_inputs(study: Study, names: list[str]) -> dict[str, str]:
     """Refuse what would fail later, before measuring. Gives the hashes of all that the run reads."""
     if study.model.latents < 2 and names != ["accuracy"]:
-        raise ValueError(
-            f"Only experiment=accuracy runs with {study.model.latents} latents; the others need 2."
-        )
+        raise ValueError(f"Only experiment=accuracy runs with {study.model.latents} latents; the others need 2.")
     used = list(study.problems) if {"accuracy", "trace"} & set(names) or not study.settings.data else []
     hashes = {"weights": study.weights, "tokenizer": digest(study.model.vocabulary.tokenizer.get_vocab())}
     if {"lens", "edit"} & set(names):
@@ -72,6 +74,4 @@ def _check_inputs(study: Study, names: list[str]) -> dict[str, str]:
             halves = (fit for start in study.lens_starts.values() for fit in start)
             hashes["lenses"] = fingerprint({str(index): fit.total for index, fit in enumerate(halves)})
     study.prompts(used)
-    return hashes | {
-        "data": digest([study.model.latents, *((one.question, one.steps, one.answer) for one in used)])
-    }
+    return hashes | {"data": digest([study.model.latents, *((one.question, one.steps, one.answer) for one in used)])}

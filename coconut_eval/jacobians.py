@@ -53,9 +53,7 @@ def check_jacobians(model: Coconut, prompt: list[int], seed: int) -> list[Row]:
     with torch.enable_grad():
         nudges = zeros.clone().requires_grad_()
         target = answer_target(model, state, nudges)[0]
-        serial = torch.stack(
-            [torch.autograd.grad(target[row], nudges, retain_graph=True)[0][0] for row in rows], 1
-        )
+        serial = torch.stack([torch.autograd.grad(target[row], nudges, retain_graph=True)[0][0] for row in rows], 1)
 
     with torch.no_grad():
         # Each site's most amplified direction, roughly: along a random one, float32 may resolve nothing.
@@ -69,9 +67,7 @@ def check_jacobians(model: Coconut, prompt: list[int], seed: int) -> list[Row]:
             ahead, behind = (answer_target(model, copies, sign * step * one_site) for sign in (1, -1))
             errors.append(_relative((ahead - behind) / (2 * step * lengths), predicted))
     return [
-        check(
-            "batched Jacobian rows equal serial ones (relative)", _relative(batched[:, rows], serial), 1e-3
-        ),
+        check("batched Jacobian rows equal serial ones (relative)", _relative(batched[:, rows], serial), 1e-3),
         check("Jacobians predict finite differences (relative, at the best step)", min(errors), 0.05),
     ]
 

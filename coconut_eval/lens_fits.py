@@ -23,9 +23,7 @@ def lens_file(folder: Path, name: str, half: str) -> Path:
     return folder / "lenses" / f"{name}-{half}.safetensors"
 
 
-def merged_halves(
-    model: Coconut, name: str, weights: str, recipe: str, folders: Iterable[str]
-) -> list[LensFit]:
+def merged_halves(model: Coconut, name: str, weights: str, recipe: str, folders: Iterable[str]) -> list[LensFit]:
     """What earlier runs have fitted of this lens; with no folders, two empty fits."""
     width = model.network.config.n_embd
     halves = [LensFit(torch.zeros(model.latents, width, width), (), weights, recipe)] * 2
@@ -33,9 +31,7 @@ def merged_halves(
         for index, half in enumerate(HALVES):
             path = lens_file(Path(folder).expanduser(), name, half)
             if not path.is_file():
-                raise ValueError(
-                    f"{folder} is not the folder of a finished lens run: it has no lenses/{path.name}."
-                )
+                raise ValueError(f"{folder} is not the folder of a finished lens run: it has no lenses/{path.name}.")
             halves[index] = halves[index].merge(LensFit.load(path, weights))
     return halves
 
@@ -50,10 +46,7 @@ def grow(
 ) -> tuple[Jacobians, list[Row]]:
     """Extend the halves in `start` under the stability rule. Gives the mean, and the rule's record."""
     paths = [lens_file(run.work, name, half) for half in HALVES]
-    halves = [
-        LensFit.load(path, fit.weights) if path.exists() else fit
-        for path, fit in zip(paths, start, strict=True)
-    ]
+    halves = [LensFit.load(path, fit.weights) if path.exists() else fit for path, fit in zip(paths, start, strict=True)]
 
     def extend(numbers: Iterable[int]) -> None:
         missing = [number for number in numbers if number not in halves[number % 2].prompts]
@@ -70,9 +63,7 @@ def grow(
     else:
         given = max((number + 1 for fit in start for number in fit.prompts), default=0)
         for size in _sizes(settings.first, len(prompts), given):
-            record += run.stage(
-                f"stability-{name}-{size}", partial(_stability, name, size, extend, halves, settings)
-            )
+            record += run.stage(f"stability-{name}-{size}", partial(_stability, name, size, extend, halves, settings))
             if all(row["stable"] for row in record[-model.latents :]):
                 break
     for half, fit in zip(HALVES, halves, strict=True):
@@ -83,9 +74,7 @@ def grow(
 def _sizes(first: int, most: int, given: int) -> list[int]:
     """The doubling sample sizes, without those that merged fits are already past."""
     if given > most:
-        raise ValueError(
-            f"lens.fits go up to prompt {given}, beyond the {most} of this run. Raise lens.most."
-        )
+        raise ValueError(f"lens.fits go up to prompt {given}, beyond the {most} of this run. Raise lens.most.")
     sizes = [min(first, most)]
     while sizes[-1] < most:
         sizes.append(min(2 * sizes[-1], most))

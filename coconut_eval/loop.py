@@ -65,10 +65,7 @@ def read(network: GPT2LMHeadModel, prompts: Sequence[Sequence[int]]) -> State:
     for block in _blocks(network):
         queries, keys, values = _project(block, hidden)
         cache = KeyValues(
-            *(
-                _heads(block, part.index_select(0, padded), len(prompts)).contiguous()
-                for part in (keys, values)
-            )
+            *(_heads(block, part.index_select(0, padded), len(prompts)).contiguous() for part in (keys, values))
         )
         layers.append(cache)
         if block is gpt.h[-1]:  # nothing reads the last layer's output, except at the last position

@@ -64,9 +64,7 @@ class Coconut:
     def batches(self, prompts: Sequence[Sequence[int]], copies: int = 1) -> Iterator[list[int]]:
         """Indices of prompts of like length, so many that `copies` of their cache fit the memory budget."""
         config = self.network.config
-        budget = BATCH_CACHE_BYTES // (
-            copies * 2 * config.n_layer * config.n_embd * self.network.dtype.itemsize
-        )
+        budget = BATCH_CACHE_BYTES // (copies * 2 * config.n_layer * config.n_embd * self.network.dtype.itemsize)
         order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
         while order:
             size = max(1, min(MAX_BATCH, budget // len(prompts[order[0]])))
@@ -100,7 +98,5 @@ class Coconut:
         for ids, feedback in zip(torch.stack(written, 1).tolist(), slots.cpu(), strict=True):
             kept = ids[: ids.index(stop)] if stop in ids else ids
             _, mark, answer = self.vocabulary.decode(kept).rpartition("#")
-            solutions.append(
-                Solution(answer.replace(",", "").strip() if mark else "", kept, stop in ids, feedback)
-            )
+            solutions.append(Solution(answer.replace(",", "").strip() if mark else "", kept, stop in ids, feedback))
         return solutions

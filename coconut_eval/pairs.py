@@ -29,9 +29,7 @@ class Pair(NamedTuple):
 
     def trial(self, solution: Solution, jointly_correct: bool) -> Row:
         """Whose answer an intervention gave."""
-        expected = (
-            story.problem.answer if story else None for story in (self.recipient, self.donor, self.hybrid)
-        )
+        expected = (story.problem.answer if story else None for story in (self.recipient, self.donor, self.hybrid))
         whose = outcome(as_number(solution.answer), *expected)
         return {
             "pair": self.number,
@@ -60,9 +58,7 @@ def choose_pair(
         pair
         for pair in pairs
         if min((pair.hybrid or pair.donor).values[-1], pair.donor.values[-1]) > 0
-        and (
-            not pair.hybrid or len({story.values[-1] for story in (recipient, pair.donor, pair.hybrid)}) == 3
-        )
+        and (not pair.hybrid or len({story.values[-1] for story in (recipient, pair.donor, pair.hybrid)}) == 3)
     ]
     return random.Random(f"{address} {number}").choice(usable) if usable else None
 
@@ -88,9 +84,7 @@ class Clean(NamedTuple):
 
     def require_aligned(self, donor: "Clean") -> None:
         if not torch.equal(self.states[0].position, donor.states[0].position):
-            raise ValueError(
-                "This tokenizer gives a recipient and its donor unequal lengths, so positions differ."
-            )
+            raise ValueError("This tokenizer gives a recipient and its donor unequal lengths, so positions differ.")
 
 
 def run_clean(model: Coconut, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> Clean:

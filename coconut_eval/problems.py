@@ -67,9 +67,7 @@ def read_problems(path: str | Path, numeric: bool = True) -> list[Problem]:
         if not problem.question or not problem.answer:
             raise ValueError(f"{origin}: the {'answer' if problem.question else 'question'} is empty.")
         if numeric and as_number(problem.answer) is None:
-            raise ValueError(
-                f"{origin}: the answer {problem.answer!r} is not a number like 1250, 1,250 or 0.5."
-            )
+            raise ValueError(f"{origin}: the answer {problem.answer!r} is not a number like 1250, 1,250 or 0.5.")
         problems.append(problem)
     if not problems:
         raise ValueError(f"{path.name} holds no problems.")
@@ -117,6 +115,4 @@ def _from_object(row: Any, origin: str) -> Problem:
     steps = fields.get("steps", _STEP.findall(working))
     if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
         raise ValueError(f'{origin}: "steps" must be a list of texts like "<<4+9=13>>".')
-    return Problem(
-        fields["question"].strip(), tuple(filter(None, map(str.strip, steps))), answer.strip(), origin
-    )
+    return Problem(fields["question"].strip(), tuple(filter(None, map(str.strip, steps))), answer.strip(), origin)

@@ -1,8 +1,8 @@
 """Coconut in the matched comparison: trained on register programs, then asked whether state or input wins.
 
-A program of 8 operations has a text step for every 2, and each is replaced by one latent. Loop step k, from
-0, feeds back slot k + 1. The arm `state` makes that one vector the donor's. The arm `input` keeps it, and the
-latents' own cache, and reads the donor's program from that step on, also for the answer.
+A program of 8 operations has a text step for every 2, and each is replaced by two latents. Loop step k, from 0,
+feeds back slot k + 1. The arm `state` makes that one vector the donor's. The arm `input` keeps it, and the latents'
+own cache, and reads the donor's program from that step on, also for the answer.
 """
 
 from functools import partial
@@ -31,27 +31,30 @@ from rlt.tasks import Programs, Register
 
 TASK = Register()
 LENGTH, OPERATIONS_PER_STEP = 8, 2
-LATENTS = LENGTH // OPERATIONS_PER_STEP
+TEXT_STEPS = LENGTH // OPERATIONS_PER_STEP
+LATENTS_PER_STEP = 2  # as many as a text step has tokens, so that a new stage moves no later position
+LATENTS = LATENTS_PER_STEP * TEXT_STEPS
 SIZE = Architecture(width=72, layers=2, heads=4, positions=32)
-STAGE_SHARES = (0.4, 0.15, 0.15, 0.15)  # of the steps; the last stage has the rest
+# The initial size of tokens, positions and slots alike. At GPT-2's scales a slot drowns its position's
+# embedding, which alone says what operation comes next.
+INPUT_SCALE = 0.3
+FIRST_STAGE_SHARE = 0.28  # of the steps; the other stages share the rest equally
 ANSWER_TOKENS = 3
 SUPERVISION = (
-    f"Early stages are taught the register after every {OPERATIONS_PER_STEP} operations as text; each of "
-    f"{LATENTS} later stages replaces one of those steps by a latent, and the last is taught the answer "
-    "alone."
+    f"The first stage is taught the register after every {OPERATIONS_PER_STEP} operations as text; each later stage "
+    f"replaces one more of those values by {LATENTS_PER_STEP} latents, and the last is taught the answer alone."
 )
 
 
 def compare(settings: MatchedSettings) -> Results:
     seed = settings.seed
-    early = [int(share * settings.steps) for share in STAGE_SHARES]
-    curriculum = Curriculum((*early, settings.steps - sum(early)), latents_per_step=1)
+    later = int(settings.steps * (1 - FIRST_STAGE_SHARE) / TEXT_STEPS)
+    curriculum = Curriculum((settings.steps - TEXT_STEPS * later, *[later] * TEXT_STEPS), LATENTS_PER_STEP)
     recipients, donors = distinct_pairs(settings.pairs, seed)
 
     def measure(run: Run) -> list[Row]:
-        # The tokenizer splits a sign from its digit, so operations are written as words.
-        model = untrained([*map(_word, TASK.symbols), *TASK.answers, "="], SIZE, LATENTS, seed)
-        recipe = Recipe(batch_size=settings.batch_size, weight_decay=0.1, validate_every=100)
+        model = _untrained(seed)
+        recipe = Recipe(batch_size=settings.batch_size, learning_rate=3e-3, weight_decay=0.1, validate_every=100)
         held_out = as_problems(TASK.draw(256, LENGTH, seed, "validation"))
         draw = partial(_draw, settings.batch_size, seed)
         model, history = teach(model, curriculum, recipe, draw, held_out, run, settings.device)
@@ -89,21 +92,12 @@ def distinct_pairs(count: int, seed: int) -> tuple[list[Problem], list[Problem]]
 
 @torch.no_grad()
 def disagree(model: Coconut, recipients: list[Problem], donors: list[Problem]) -> list[Row]:
-    own, other = (
-        run_clean(model, model.prompts(part, ANSWER_TOKENS), ANSWER_TOKENS) for part in (recipients, donors)
-    )
+    own, other = (run_clean(model, model.prompts(part, ANSWER_TOKENS), ANSWER_TOKENS) for part in (recipients, donors))
     correct, donor_correct = (
-        np.array(
-            [
-                solution.answer == problem.answer
-                for solution, problem in zip(clean.solutions, part, strict=True)
-            ]
-        )
+        np.array([solution.answer == problem.answer for solution, problem in zip(clean.solutions, part, strict=True)])
         for clean, part in ((own, recipients), (other, donors))
     )
-    trials: list[Row] = [
-        {"kind": "answer", "pair": pair, "correct": bool(hit)} for pair, hit in enumerate(correct)
-    ]
+    trials: list[Row] = [{"kind": "answer", "pair": pair, "correct": bool(hit)} for pair, hit in enumerate(correct)]
 
     def onward(step: int, state: bool, question: bool) -> tuple[loop.State, loop.Slots]:
         mixed = own.states[step]._replace(
@@ -114,9 +108,7 @@ def disagree(model: Coconut, recipients: list[Problem], donors: list[Problem]) -
 
     trials.append(check_reproduces("no swap changes nothing", onward(1, False, False)[0], own.states[-1]))
     trials.append(
-        check_reproduces(
-            "both swaps at step 0 reproduce the donor", onward(0, True, True)[0], other.states[-1]
-        )
+        check_reproduces("both swaps at step 0 reproduce the donor", onward(0, True, True)[0], other.states[-1])
     )
     for arm in ("state", "input"):
         for step in range(model.latents):
@@ -156,15 +148,24 @@ def analyse(trials: list[Row]) -> Report:
     )
     figure = figures.lines(donor, "step", series="arm", ylabel="donor's answer")
     sections = [
-        Section(
-            "State against input", text, {"matched": figure}, {"interventions": table, "accuracy": [accuracy]}
-        ),
+        Section("State against input", text, {"matched": figure}, {"interventions": table, "accuracy": [accuracy]}),
         history_section(select(trials, kind="history")),
     ]
     return Report("Coconut on register programs", finding, summary, sections, donor)
 
 
+@torch.no_grad()
+def _untrained(seed: int) -> Coconut:
+    model = untrained([*map(_word, TASK.symbols), *TASK.answers, "="], SIZE, LATENTS, seed)
+    gpt = model.network.transformer
+    for embedding in (gpt.wte, gpt.wpe):
+        embedding.weight.mul_(INPUT_SCALE / embedding.weight.std())
+    gpt.ln_f.weight.fill_(INPUT_SCALE)
+    return model
+
+
 def _word(symbol: str) -> str:
+    """The tokenizer would split a sign from its digit."""
     return symbol.replace("+", "add")
 
 

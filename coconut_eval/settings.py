@@ -71,20 +71,14 @@ class EvaluationSettings(RunSettings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if changed := [name for name, channels in ARMS.items() if self.arms.get(name) != channels]:
-            raise ValueError(
-                f"the arm {changed[0]} is the study's; add your own beside it, with +arms.NAME=[...]"
-            )
+            raise ValueError(f"the arm {changed[0]} is the study's; add your own beside it, with +arms.NAME=[...]")
         for name, channels in self.arms.items():
             if {"feedback", "question_kv"} <= set(channels):
-                raise ValueError(
-                    f"in the arm {name}, question_kv never acts, since feedback replaces every slot"
-                )
+                raise ValueError(f"in the arm {name}, question_kv never acts, since feedback replaces every slot")
         if self.lens.shards > 1 and self.experiment != "lens":
             raise ValueError("a shard only fits its part of the lenses; set experiment=lens")
         if self.data and self.experiment in ("conflict", "slots"):
-            raise ValueError(
-                f"{self.experiment} needs matched donors, so it generates its problems; drop data="
-            )
+            raise ValueError(f"{self.experiment} needs matched donors, so it generates its problems; drop data=")
         if self.limit and not self.data:
             raise ValueError("limit= counts the problems of data=; for generated problems use pairs=")
         return self
@@ -114,7 +108,7 @@ class TrainSettings(RunSettings):
     model: Architecture = Architecture()
     stage_steps: tuple[Count, ...] = Field((2500, 1000, 1000, 1500), min_length=2)
     latents_per_step: Count = 2
-    blind_share: Share | None = None  # see `Curriculum`; 0.5 from scratch; with `base`, the original's 0
+    blind_share: Share | None = None  # see `Curriculum`; 0.95 from scratch; with `base`, the original's 0
     batch_size: int = Field(64, ge=1, le=65_536)
     learning_rate: float | None = Field(None, gt=0)  # 2e-3 from scratch; with `base`, the original's 1e-4
     weight_decay: float = Field(0.1, ge=0)
@@ -140,7 +134,7 @@ class TrainSettings(RunSettings):
 
     @property
     def blind(self) -> float:
-        return (0.0 if self.base else 0.5) if self.blind_share is None else self.blind_share
+        return (0.0 if self.base else 0.95) if self.blind_share is None else self.blind_share
 
     @property
     def recipe(self) -> Recipe:

@@ -51,16 +51,14 @@ def locate(source: str | Path) -> tuple[Path, int | None]:
     if path.is_dir():
         if found := _weights_in(path, WEIGHTS):
             return found, None
-        raise ValueError(
-            f"The folder {name} holds none of {', '.join(WEIGHTS)}. Name the weights file itself."
-        )
+        raise ValueError(f"The folder {name} holds none of {', '.join(WEIGHTS)}. Name the weights file itself.")
     hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?:/(.+))?", name)
     if not hub or isinstance(source, Path):
         raise ValueError(f"There is no checkpoint {name!r}: give small, gsm, a file, a folder or a hub id.")
     repository, file = hub.groups()
     published = PUBLISHED.get(repository)
     file = file or (published.weights if published else None)
-    patterns = [file] if file else WEIGHTS
+    patterns = [file] if file else sorted(WEIGHTS, key=lambda pattern: "/" in pattern)  # the usual ones first
     for pattern in patterns:  # one at a time, so that no second copy of the weights is downloaded
         beside = [str(Path(pattern).with_name(side).as_posix()) for side in SIDE_FILES]
         if found := _weights_in(download(repository, [pattern, *beside]), (pattern,)):
@@ -83,9 +81,7 @@ def _weights_in(folder: Path, patterns: tuple[str, ...]) -> Path | None:
     for pattern in patterns:
         found = sorted(path for path in folder.glob(pattern) if path.is_file())
         if len(found) > 1:
-            raise ValueError(
-                f"There are several checkpoints: {', '.join(path.name for path in found)}. Name one."
-            )
+            raise ValueError(f"There are several checkpoints: {', '.join(path.name for path in found)}. Name one.")
         if found:
             return found[0]
     return None

@@ -44,9 +44,7 @@ class Study:
             return [story.problem for part in told for story in part]
         problems = read_problems(settings.data)[: settings.limit]
         if len(problems) > MAX_PROBLEMS:
-            raise ValueError(
-                f"{settings.data} has {len(problems)} problems; set limit= to {MAX_PROBLEMS} or fewer."
-            )
+            raise ValueError(f"{settings.data} has {len(problems)} problems; set limit= to {MAX_PROBLEMS} or fewer.")
         return problems
 
     @cached_property
@@ -70,12 +68,8 @@ class Study:
         lens, starts = self.settings.lens, {}
         for name in lens_fits.LENSES:
             path = (lens.data or self.settings.data) if name == "native" else None
-            source = (
-                digest([one.question for one in read_problems(path, numeric=False)]) if path else "generated"
-            )
-            recipe = (
-                f"{name} lens, {self.model.latents} latents, seed {self.settings.seed}, prompts {source:.12}"
-            )
+            source = digest([one.question for one in read_problems(path, numeric=False)]) if path else "generated"
+            recipe = f"{name} lens, {self.model.latents} latents, seed {self.settings.seed}, prompts {source:.12}"
             starts[name] = lens_fits.merged_halves(self.model, name, self.weights, recipe, lens.fits)
         return starts
 
@@ -86,9 +80,7 @@ class Study:
         means = {}
         for name, problems in self.lens_problems.items():
             start = self.lens_starts[name]
-            mean, record = lens_fits.grow(
-                self.model, name, self.prompts(problems), start, self.settings.lens, run
-            )
+            mean, record = lens_fits.grow(self.model, name, self.prompts(problems), start, self.settings.lens, run)
             means[name] = mean.to(self.model.network.device)
             trials += record
         return means, trials
@@ -111,9 +103,7 @@ class Study:
         network, prompts = self.model.network, self.prompts(problems)
         slots = torch.empty(len(prompts), self.model.latents, network.config.n_embd, device=network.device)
         for rows in self.model.batches(prompts):
-            slots[rows] = loop.think(
-                network, loop.read(network, [prompts[row] for row in rows]), self.model.latents
-            )[1]
+            slots[rows] = loop.think(network, loop.read(network, [prompts[row] for row in rows]), self.model.latents)[1]
         return slots
 
     def in_batches(
@@ -126,19 +116,13 @@ class Study:
     ) -> list[Row]:
         """`measure(indices)` for each batch, as a stage of its own. It may hold `copies` question caches."""
         batches = tqdm(list(self.model.batches(self.prompts(problems), copies)), name, delay=5, mininterval=5)
-        return [
-            row
-            for at, rows in enumerate(batches)
-            for row in run.stage(f"{name}-{at}", partial(measure, rows))
-        ]
+        return [row for at, rows in enumerate(batches) for row in run.stage(f"{name}-{at}", partial(measure, rows))]
 
     def spellings(self, values: Sequence[int]) -> Int[Tensor, "values 2"]:
         """The bare and the spaced token of each number."""
         found = [self.model.vocabulary.spellings(str(value)) for value in values]
         if None in found:
-            raise ValueError(
-                f"This model has no single token for {values[found.index(None)]}, so it cannot be read."
-            )
+            raise ValueError(f"This model has no single token for {values[found.index(None)]}, so it cannot be read.")
         return torch.tensor(found, device=self.model.network.device)
 
     def candidate_scores(

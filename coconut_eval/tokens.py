@@ -63,9 +63,7 @@ class Vocabulary:
 
         Where only the bare spelling is a single token, it stands for both.
         """
-        bare, spaced = (
-            self.tokenizer.encode(text, add_special_tokens=False).ids for text in (number, f" {number}")
-        )
+        bare, spaced = (self.tokenizer.encode(text, add_special_tokens=False).ids for text in (number, f" {number}"))
         if len(bare) != 1 or bare[0] == self.unknown:
             return None
         return bare[0], (spaced if len(spaced) == 1 else bare)[0]

@@ -17,7 +17,7 @@ from rlt.causal.rates import in_words, rate
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
-from rlt.runs.results import Report, Results, Section, percent, select
+from rlt.runs.results import Report, Results, Section, percent, select, without_kind
 from rlt.runs.run import Run, execute
 from rlt.runs.weights import fingerprint
 from rlt.seeding import derive, generator, seeded_torch
@@ -36,9 +36,7 @@ def train(settings: TrainSettings) -> Results:
         draw = partial(_draw_rows, problems, settings.seed, settings.batch_size)
     else:
         draw = partial(_draw_stories, settings.seed, settings.batch_size)
-        told = (
-            stories.stories("validation", VALIDATION_PROBLEMS // 2, settings.seed, steps) for steps in (2, 3)
-        )
+        told = (stories.stories("validation", VALIDATION_PROBLEMS // 2, settings.seed, steps) for steps in (2, 3))
         problems, held_out = [], [story.problem for part in told for story in part]
     hashes = {"data": digest([(one.question, one.steps, one.answer) for one in (*problems, *held_out)])}
     if settings.base:
@@ -78,9 +76,7 @@ def untrained(words: Sequence[str], size: Architecture, latents: int, seed: int)
     vocabulary = word_vocabulary(words)
     shape = (vocabulary.tokenizer.get_vocab_size(), size.positions, size.width, size.layers)
     with seeded_torch(seed, "coconut"):
-        return Coconut(
-            new_network(*shape, n_head=size.heads, initializer_range=INITIAL_SCALE), vocabulary, latents
-        )
+        return Coconut(new_network(*shape, n_head=size.heads, initializer_range=INITIAL_SCALE), vocabulary, latents)
 
 
 def analyse(trials: list[Row]) -> Report:
@@ -105,13 +101,11 @@ def analyse(trials: list[Row]) -> Report:
 
 
 def history_section(history: list[Row]) -> Section:
-    rows = [{key: value for key, value in row.items() if key != "kind"} for row in history]
+    rows = without_kind(history, "history")
     named = [row | {"stage": f"stage {row['stage']}", "rate": row["validation_exact"]} for row in rows]
     drawn = {
         "loss": figures.lines(named, "step", "loss", "stage", log="y"),
-        "validation": figures.lines(
-            named, "step", "rate", "stage", ylabel="validation problems written exactly"
-        ),
+        "validation": figures.lines(named, "step", "rate", "stage", ylabel="validation problems written exactly"),
     }
     text = "Each stage replaces one more text step by latents, and restarts the optimizer."
     return Section("The curriculum", text, drawn, {"history": rows})
@@ -132,9 +126,7 @@ def _split(data: str, validation: str | None, seed: int) -> tuple[list[Problem],
     questions = {problem.question for problem in held_out}
     problems = [problem for problem in problems if problem.question not in questions]
     if not problems:
-        raise ValueError(
-            f"{data} has no problem left to train on once the validation questions are taken out."
-        )
+        raise ValueError(f"{data} has no problem left to train on once the validation questions are taken out.")
     return problems, held_out
 
 

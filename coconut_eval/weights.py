@@ -33,9 +33,7 @@ def gpt2_tensors(stored: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
     for stored_key, tensor in stored.items():
         key = _WRAPPERS.sub("", stored_key)
         if _CODI.match(key):
-            raise ValueError(
-                f"{name} is a CODI checkpoint (it has {stored_key}), not a Coconut: its loop differs."
-            )
+            raise ValueError(f"{name} is a CODI checkpoint (it has {stored_key}), not a Coconut: its loop differs.")
         key = f"transformer.{key}" if _BARE.match(key) else key
         if key in tensors:
             raise ValueError(f"{name} holds {key} twice, under different prefixes.")
@@ -44,9 +42,7 @@ def gpt2_tensors(stored: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
     copies = {key: tensors.pop(key) for key in TIED if key in tensors}
     if not copies or "transformer.wpe.weight" not in tensors:
         lacking = "transformer.wpe.weight" if copies else EMBEDDING
-        raise ValueError(
-            f"{name} is not a GPT-2 Coconut: it lacks {lacking}. Its keys begin {_some(stored)}."
-        )
+        raise ValueError(f"{name} is not a GPT-2 Coconut: it lacks {lacking}. Its keys begin {_some(stored)}.")
     for key, tensor in (tensors | copies).items():
         if not tensor.is_floating_point() or not tensor.sum(dtype=torch.float32).isfinite():
             raise ValueError(f"{name}: {key} holds values that are not finite floating-point numbers.")
@@ -59,17 +55,13 @@ def gpt2_tensors(stored: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
 def build(tensors: dict[str, Tensor], stated: Mapping[str, Any], name: str) -> GPT2LMHeadModel:
     """The network of `gpt2_tensors`, in float32. `stated` is what its config, or the user, says about it."""
     if stated.get("model_type", "gpt2") != "gpt2":
-        raise ValueError(
-            f"{name} has model_type {stated['model_type']!r}; only GPT-2 Coconuts are supported."
-        )
+        raise ValueError(f"{name} has model_type {stated['model_type']!r}; only GPT-2 Coconuts are supported.")
     if stated.get("activation_function", "gelu_new") not in ("gelu_new", "gelu_pytorch_tanh"):
         raise ValueError(f"{name} uses the activation {stated['activation_function']!r}, not GPT-2's.")
     vocabulary, width = len(tensors[EMBEDDING]), tensors[EMBEDDING].shape[-1]
     blocks = {match[1] for key in tensors if (match := re.match(r"transformer\.h\.(\d+)\.", key))}
     layers = stated.get("n_layer", len(blocks))
-    fields = {"n_head": GPT2_HEADS.get((width, layers))} | {
-        key: stated[key] for key in CONFIG_FIELDS if key in stated
-    }
+    fields = {"n_head": GPT2_HEADS.get((width, layers))} | {key: stated[key] for key in CONFIG_FIELDS if key in stated}
     if fields["n_head"] is None:
         raise ValueError(
             f"{name} does not record its number of attention heads, and {layers} layers of width {width} is "
@@ -90,9 +82,7 @@ def build(tensors: dict[str, Tensor], stated: Mapping[str, Any], name: str) -> G
         raise ValueError(f"{name} has weights that a GPT-2 Coconut does not: {_some(sorted(extra))}.")
     for key, tensor in tensors.items():
         if tensor.shape != expected[key].shape:
-            raise ValueError(
-                f"{name}: {key} has shape {list(tensor.shape)}, not {list(expected[key].shape)}."
-            )
+            raise ValueError(f"{name}: {key} has shape {list(tensor.shape)}, not {list(expected[key].shape)}.")
     network.load_state_dict(tensors, assign=True)
     network.lm_head.weight = network.transformer.wte.weight
     return network.eval().requires_grad_(False)

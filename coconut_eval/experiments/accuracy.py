@@ -57,9 +57,7 @@ def measure(study: Study, run: Run) -> list[Row]:
             ]
         return trials
 
-    return sorted(
-        study.in_batches(run, "accuracy", problems, batch, copies=1), key=lambda row: row["problem"]
-    )
+    return sorted(study.in_batches(run, "accuracy", problems, batch, copies=1), key=lambda row: row["problem"])
 
 
 def analyse(trials: list[Row]) -> Report:
@@ -80,8 +78,7 @@ def analyse(trials: list[Row]) -> Report:
     finding += "".join(f"; with {name}, {percent(share)}" for name, share in rates.items()) + "."
     if full["unfinished"]:
         finding += (
-            f" {full['unfinished']} of its answers were cut off by max_new_tokens, and were scored as they "
-            "stood."
+            f" {full['unfinished']} of its answers were cut off by max_new_tokens, and were scored as they stood."
         )
 
     each = [
@@ -89,7 +86,7 @@ def analyse(trials: list[Row]) -> Report:
         | {key: trial[key] for key in ("answer", "correct")}
         for problem, trial in zip(select(trials, kind="problem"), clean, strict=True)
     ]
-    by_steps = sorted(rate_table(clean, ["steps"]), key=lambda row: row["steps"])
+    by_steps = sorted(rate_table(answers, [*by, "steps"]), key=lambda row: row["steps"])
     text = (
         "Answers compare as numbers. With fewer latents the loop is closed early. The mean is each slot's "
         f"over up to {MEAN_PROBLEMS} other problems of this run; noise keeps each slot's length."

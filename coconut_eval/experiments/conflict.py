@@ -17,7 +17,7 @@ from rlt.causal.outcomes import OUTCOMES, intervention_table
 from rlt.causal.rates import in_words
 from rlt.runs import figures
 from rlt.runs.files import Row
-from rlt.runs.results import Report, Section, group, select
+from rlt.runs.results import Report, Section, group, select, without_kind
 from rlt.runs.run import Run
 
 TOLERANCE = 1e-3  # of the largest output: a replay takes all slots in one pass, and so rounds differently
@@ -94,14 +94,8 @@ def analyse(trials: list[Row]) -> Report:
         | {name: f"{row['count']}/{row['total']}" for name, row in zip(OUTCOMES, rows, strict=True)}
         for key, rows in group(shown, ["arm"])
     ]
-    answers = {
-        key["pair"]: {row["arm"]: row["answer"] for row in rows}
-        for key, rows in group(interventions, ["pair"])
-    }
-    pairs = [
-        {key: value for key, value in row.items() if key not in ("kind", "experiment")} | answers[row["pair"]]
-        for row in select(trials, kind="pair")
-    ]
+    answers = {key["pair"]: {row["arm"]: row["answer"] for row in rows} for key, rows in group(interventions, ["pair"])}
+    pairs = [row | answers[row["pair"]] for row in without_kind(trials, "pair")]
     text = (
         f"{finding} Each donor has another sum and multiplier. The hybrid answer is the donor's sum times "
         f"the recipient's multiplier. The figure shows {subset.replace('_', ' ')} pairs."

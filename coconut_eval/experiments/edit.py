@@ -37,9 +37,7 @@ CONTRASTS = [
 Plan = tuple[str, int, float]  # arm, slot, strength
 
 
-def directions(
-    study: Study, means: dict[str, Jacobians], pairs: Sequence[Pair], clean: Clean
-) -> dict[str, loop.Slots]:
+def directions(study: Study, means: dict[str, Jacobians], pairs: Sequence[Pair], clean: Clean) -> dict[str, loop.Slots]:
     """For each arm, the unit direction for every pair and slot."""
     rows = study.model.network.lm_head.weight
 
@@ -85,13 +83,9 @@ def measure(study: Study, run: Run) -> list[Row]:
         recipient, _, solved = study.clean_pairs(members)
         toward, trials = directions(study, means, members, recipient), []
         for arm, slot, strength in plans:
-            state, slots = edited(
-                study, recipient, toward["random" if arm == "identity" else arm], slot, strength
-            )
+            state, slots = edited(study, recipient, toward["random" if arm == "identity" else arm], slot, strength)
             if arm == "identity":
-                trials.append(
-                    check_reproduces("an edit of strength 0 changes nothing", state, recipient.states[-1])
-                )
+                trials.append(check_reproduces("an edit of strength 0 changes nothing", state, recipient.states[-1]))
             solutions = study.model.answer(state, slots, settings.max_new_tokens)
             trials += [
                 {"kind": "edit", "split": split, "arm": arm, "slot": slot, "strength": strength}
@@ -123,10 +117,7 @@ def analyse(trials: list[Row]) -> Report:
     subset = "jointly_correct" if native["total"] else "all"
     if native["total"]:
         others = ", ".join(f"{arm.replace('_', ' ')} {hybrids[arm]['count']}" for arm in ARMS[1:])
-        finding = (
-            f"The native J edit gives the hybrid answer in {in_words(native)} jointly correct pairs "
-            f"({others})."
-        )
+        finding = f"The native J edit gives the hybrid answer in {in_words(native)} jointly correct pairs ({others})."
     else:
         finding = f"{NO_PAIR}, so the edits show nothing."
     text = (
@@ -137,8 +128,7 @@ def analyse(trials: list[Row]) -> Report:
     chosen = choose(search)
     if blind := [row["arm"] for row in chosen if not row["count"]]:
         text += (
-            f" Validation saw no hybrid answer for {', '.join(blind)}, so there the weakest edit of slot 1 "
-            "was tested."
+            f" Validation saw no hybrid answer for {', '.join(blind)}, so there the weakest edit of slot 1 was tested."
         )
     tables = {
         "edits": table,
@@ -146,10 +136,8 @@ def analyse(trials: list[Row]) -> Report:
         "edit_choices": chosen,
         "edit_validation": search,
     }
-    sections = [
-        Section("Editing the sum", text, {"edit": figures.outcome_bars(select(table, subset=subset))}, tables)
-    ]
+    sections = [Section("Editing the sum", text, {"edit": figures.outcome_bars(select(table, subset=subset))}, tables)]
     for about in select(trials, kind="lenses"):
-        sections.append(stability_section(select(trials, kind="stability"), about["from_file"]))
+        sections.append(stability_section(trials, about["from_file"]))
     summary = {f"{arm}_edit_hybrid_rate": hybrids[arm]["rate"] for arm in ARMS}
     return Report("edits", finding, summary, sections, select(table, subset=subset, outcome="hybrid"))

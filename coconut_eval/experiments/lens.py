@@ -15,7 +15,7 @@ from rlt.causal.probes import fit_probe, shuffled
 from rlt.causal.rates import in_words, rate_table
 from rlt.runs import figures
 from rlt.runs.files import Row
-from rlt.runs.results import Report, Section, group, percent, select
+from rlt.runs.results import Report, Section, group, percent, select, without_kind
 from rlt.runs.run import Run
 
 SUMS = stories.SUMS
@@ -62,8 +62,7 @@ def analyse(trials: list[Row]) -> Report:
     (about,) = select(trials, kind="lenses")
     if about["shards"] > 1:
         finding = (
-            f"Shard {about['shard']} of {about['shards']} is fitted. Merge the shards' folders with "
-            "lens.fits=[...]."
+            f"Shard {about['shard']} of {about['shards']} is fitted. Merge the shards' folders with lens.fits=[...]."
         )
         return Report("a shard of the Jacobian lenses", finding, {}, [])
     candidates = select(trials, kind="candidate")
@@ -77,21 +76,17 @@ def analyse(trials: list[Row]) -> Report:
         f"{best['direct']['slot']}) and a probe in {percent(best['probe']['rate'])} (slot "
         f"{best['probe']['slot']}); always naming the commonest sum gives {percent(commonest)}."
     )
-    text = (
-        f"{finding} The best slot is the best on test, so it flatters each readout; the table has every slot."
-    )
+    text = f"{finding} The best slot is the best on test, so it flatters each readout; the table has every slot."
     figure = figures.lines(table, "slot", series="readout", ylabel="candidate accuracy")
-    stability = stability_section(select(trials, kind="stability"), about["from_file"])
+    stability = stability_section(trials, about["from_file"])
     summary = {f"best_{name}_accuracy": row["rate"] for name, row in best.items()}
     sections = [Section("Reading the sum", text, {"lens": figure}, {"lens": table}), stability]
     return Report("Jacobian lenses", finding, summary, sections, list(best.values()))
 
 
-def stability_section(record: list[Row], from_file: bool) -> Section:
+def stability_section(trials: list[Row], from_file: bool) -> Section:
     """How far the two halves of each fit agreed."""
-    table = [
-        {key: value for key, value in row.items() if key not in ("kind", "experiment")} for row in record
-    ]
+    table = without_kind(trials, "stability")
     text = (
         "A fit doubles its prompts until, at every slot, the distance between the mean Jacobians of its "
         f"even and odd prompts is at most {table[0]['tolerance']:g} of the norm of their mean."
@@ -100,15 +95,9 @@ def stability_section(record: list[Row], from_file: bool) -> Section:
         last = select(rows, prompts=rows[-1]["prompts"])
         verdict = "is stable" if all(row["stable"] for row in last) else "is still not stable"
         worst = max(row["disagreement"] for row in last)
-        text += (
-            f" The {key['lens']} lens {verdict} at {last[0]['prompts']} prompts (worst slot: {worst:.2f})."
-        )
-    native = (
-        "questions of the given file" if from_file else "generated training stories, since no file was given"
-    )
+        text += f" The {key['lens']} lens {verdict} at {last[0]['prompts']} prompts (worst slot: {worst:.2f})."
+    native = "questions of the given file" if from_file else "generated training stories, since no file was given"
     text += f" The native prompts are {native}; the task's are calibration problems."
     named = [row | {"lens": f"{row['lens']} lens", "prompts": f"{row['prompts']} prompts"} for row in table]
-    figure = figures.lines(
-        named, "slot", "disagreement", "prompts", "lens", ylabel="half-sample disagreement"
-    )
+    figure = figures.lines(named, "slot", "disagreement", "prompts", "lens", ylabel="half-sample disagreement")
     return Section("Are the lenses stable?", text, {"lens_stability": figure}, {"lens_stability": table})

@@ -57,9 +57,7 @@ def pair_for(number: int, story: Story, value: str, kind: str, seed: int) -> Pai
     return choose_pair(number, story, donors, mix if kind == "crossed" else None, f"{seed} {value} {kind}")
 
 
-def swap(
-    study: Study, recipient: Clean, source: Clean, first: int, last: int
-) -> tuple[loop.State, loop.Slots]:
+def swap(study: Study, recipient: Clean, source: Clean, first: int, last: int) -> tuple[loop.State, loop.Slots]:
     """Slots `first` to `last` come from `source`; earlier ones stay, and later ones are computed."""
     network = study.model.network
     state, _ = loop.advance(network, recipient.states[first - 1], source.slots[:, first - 1 : last])
@@ -74,9 +72,7 @@ def measure(study: Study, run: Run) -> list[Row]:
         members = [recipients[row] for row in rows]
         recipient = study.clean([story.problem for story in members])
         own, _ = swap(study, recipient, recipient, 1, latents // 2)
-        trials = [
-            check_reproduces("swapping in a run's own slots changes nothing", own, recipient.states[-1])
-        ]
+        trials = [check_reproduces("swapping in a run's own slots changes nothing", own, recipient.states[-1])]
         for step, (value, candidates) in enumerate(CANDIDATES.items()):
             choices = study.candidate_scores(candidates, recipient.slots).argmax(-1).tolist()
             trials += [
@@ -92,37 +88,28 @@ def measure(study: Study, run: Run) -> list[Row]:
             ]
             for kind in PREDICTED:
                 pairs = [
-                    pair_for(row, story, value, kind, settings.seed)
-                    for row, story in zip(rows, members, strict=True)
+                    pair_for(row, story, value, kind, settings.seed) for row, story in zip(rows, members, strict=True)
                 ]
                 trials += _swap_every_run(study, recipient, members, pairs, {"value": value, "donor": kind})
         return trials
 
-    return worst_checks(
-        study.in_batches(run, "slots", [story.problem for story in recipients], batch, copies=2)
-    )
+    return worst_checks(study.in_batches(run, "slots", [story.problem for story in recipients], batch, copies=2))
 
 
 def _swap_every_run(
     study: Study, recipient: Clean, members: list[Story], pairs: list[Pair | None], key: Row
 ) -> list[Row]:
     # A recipient without a donor stands in for one, to keep its row of the batch, and gives no trial.
-    donor = study.clean(
-        [(pair.donor if pair else story).problem for pair, story in zip(pairs, members, strict=True)]
-    )
+    donor = study.clean([(pair.donor if pair else story).problem for pair, story in zip(pairs, members, strict=True)])
     recipient.require_aligned(donor)
     kept = [
         (row, pair, pair.solved(recipient.solutions[row], donor.solutions[row]))
         for row, pair in enumerate(pairs)
         if pair
     ]
-    trials = [
-        {"kind": "pair"} | key | {"pair": pair.number} | _operands(pair, key["value"]) for _, pair, _ in kept
-    ]
+    trials = [{"kind": "pair"} | key | {"pair": pair.number} | _operands(pair, key["value"]) for _, pair, _ in kept]
     for first, last in combinations_with_replacement(range(1, study.model.latents + 1), 2):
-        solutions = study.model.answer(
-            *swap(study, recipient, donor, first, last), study.settings.max_new_tokens
-        )
+        solutions = study.model.answer(*swap(study, recipient, donor, first, last), study.settings.max_new_tokens)
         site = {"kind": "swap"} | key | {"first": first, "last": last}
         trials += [site | pair.trial(solutions[row], solved) for row, pair, solved in kept]
     return trials
@@ -152,9 +139,7 @@ def permutation_null(pairs: list[Row], answers: list[list[str]]) -> list[Row]:
         implied = (np.array([as_number(text) or "nan" for text in texts], dtype=float) - offset) / factor
         hits, null = int((implied == given).sum()), (implied == shuffles).sum(1)
         p_value = (1 + int((null >= hits).sum())) / (1 + PERMUTATIONS)
-        rows.append(
-            rate(hits, len(pairs)) | {"null_rate": float(null.mean()) / len(pairs), "p_value": p_value}
-        )
+        rows.append(rate(hits, len(pairs)) | {"null_rate": float(null.mean()) / len(pairs), "p_value": p_value})
     return rows
 
 
@@ -173,6 +158,13 @@ def _null_table(trials: list[Row]) -> list[Row]:
     return table
 
 
+def _used_slot(null: list[Row]) -> Row | None:
+    """The single slot with the most hits among those that beat the null, at 5% over all the slots."""
+    single = [row for row in null if row["first"] == row["last"]]
+    beyond = [row for row in single if row["p_value"] * len(single) <= 0.05]
+    return max(beyond, key=lambda row: row["rate"], default=None)
+
+
 def analyse(trials: list[Row]) -> Report:
     table = intervention_table(select(trials, kind="swap"), ["value", "donor", "first", "last"])
     readable = rate_table(select(trials, kind="readable"), ["value", "slot"])
@@ -181,32 +173,30 @@ def analyse(trials: list[Row]) -> Report:
     predicted = [row for row in select(table, subset=subset) if row["outcome"] == PREDICTED[row["donor"]]]
     single = [row | {"slot": row["first"]} for row in predicted if row["first"] == row["last"]]
 
-    sentences = []
+    null, sentences = _null_table(trials), []
     summary: Row = {}
     for value in CANDIDATES:
         read = max(select(readable, value=value), key=lambda row: row["rate"])
-        used = max(select(single, value=value, donor="different"), key=lambda row: row["rate"])
-        slot = used["slot"] if qualifies and used["count"] else None
-        summary |= {f"{value}_readable_slot": read["slot"], f"{value}_used_slot": slot}
-        effect = f"swapping slot {slot} alone gives the donor's answer most often, in {in_words(used)}"
-        sentences.append(
-            f"The {value} is most readable at slot {read['slot']} ({percent(read['rate'])}); "
-            f"{effect if slot else 'no single slot gives the answer of the donor'}."
-        )
-    finding = (
-        " ".join(sentences)
-        if qualifies
-        else f"{NO_PAIR} for some kind of donor, so the slot swaps show nothing."
-    )
+        used = _used_slot(select(null, value=value, donor="crossed", subset="jointly_correct"))
+        summary |= {f"{value}_readable_slot": read["slot"], f"{value}_used_slot": used["first"] if used else None}
+        effect = "no single slot gives the hybrid answer more often than shuffled donors do"
+        if used:
+            effect = (
+                f"slot {used['first']} alone gives the hybrid answer most often, in {in_words(used)} against "
+                f"{percent(used['null_rate'])} for shuffled donors"
+            )
+        sentences.append(f"The {value} is most readable at slot {read['slot']} ({percent(read['rate'])}); {effect}.")
+    finding = " ".join(sentences) if qualifies else f"{NO_PAIR} for some kind of donor, so the slot swaps show nothing."
     text = (
         f"{finding} Readable: direct unembedding picks the value among its candidates. Used: a swap of that "
-        "slot alone gives the answer of a donor whose value differs, or the hybrid, if the donor's next "
-        "operand differs too. A donor with the same value should leave the answer alone. Later slots are "
-        "recomputed after a swap, and p-values are not corrected for the number of runs. The figures show "
+        "slot alone gives the hybrid answer, when the donor's next operand differs too. The answer of a "
+        "donor that differs in the value alone also comes out of slots that hold any later value. A donor "
+        "with the same value should leave the answer alone. Later slots are recomputed after a swap. The "
+        "table's p-values are not corrected for the number of runs. The figures show "
         f"{subset.replace('_', ' ')} pairs."
     )
     names = {
-        "different": "used: donor's answer",
+        "different": "one value differs: donor's answer",
         "crossed": "used: hybrid answer",
         "same": "same-value donor: answer kept",
     }
@@ -227,8 +217,6 @@ def analyse(trials: list[Row]) -> Report:
         "slots": figures.lines(curves, "slot", series="curve", panel="value", ylabel="share of problems"),
         "slot_runs": figures.heat_map(runs, "last_slot", "first_slot", panel="panel", label="share of pairs"),
     }
-    tables = {"slot_readability": readable, "slot_swaps": table, "slot_null": _null_table(trials)}
-    headline = [row for row in predicted if row["first"] == row["last"] and row["donor"] == "different"]
-    return Report(
-        "slot swaps", finding, summary, [Section("Readable beside used", text, drawn, tables)], headline
-    )
+    tables = {"slot_readability": readable, "slot_swaps": table, "slot_null": null}
+    headline = [row for row in predicted if row["first"] == row["last"] and row["donor"] == "crossed"]
+    return Report("slot swaps", finding, summary, [Section("Readable beside used", text, drawn, tables)], headline)

@@ -51,19 +51,14 @@ def wrong_values(problem: Problem, pool: Counter[str], rng: np.random.Generator)
 def ranks(logits: np.ndarray, spellings: np.ndarray) -> np.ndarray:
     """The better spelling's rank, from 1: logits [slots, vocab], tokens [values, 2] -> [slots, values]."""
     scores = logits[:, spellings].max(-1)
-    below = [
-        np.searchsorted(np.sort(row), wanted, side="right")
-        for row, wanted in zip(logits, scores, strict=True)
-    ]
+    below = [np.searchsorted(np.sort(row), wanted, side="right") for row, wanted in zip(logits, scores, strict=True)]
     return logits.shape[1] - np.array(below) + 1
 
 
 def measure(study: Study, run: Run) -> list[Row]:
     vocabulary = study.model.vocabulary
     values = [eligible_values(problem, vocabulary) for problem in study.problems]
-    pools = {
-        step: Counter(found[step] for found in values if step in found) for step in range(1, len(STEPS) + 1)
-    }
+    pools = {step: Counter(found[step] for found in values if step in found) for step in range(1, len(STEPS) + 1)}
     spellings = {value: vocabulary.spellings(value) for pool in pools.values() for value in pool}
     usable = [index for index, found in enumerate(values) if found]
     problems = [study.problems[index] for index in usable]
@@ -74,9 +69,7 @@ def measure(study: Study, run: Run) -> list[Row]:
         for row, logits in zip(rows, every, strict=True):
             index = usable[row]
             for step, value in values[index].items():
-                wrong = wrong_values(
-                    problems[row], pools[step], generator(study.settings.seed, "wrong", index, step)
-                )
+                wrong = wrong_values(problems[row], pools[step], generator(study.settings.seed, "wrong", index, step))
                 found = ranks(logits, np.array([spellings[number] for number in (value, *wrong)]))
                 trials.append(
                     {"kind": "readout", "problem": index, "step": step, "value": value}
@@ -155,6 +148,4 @@ def _figure(table: list[Row]) -> "figures.Figure":
             panel | {"value": "wrong values", "slot": row["slot"], "median_rank": row["wrong_median_rank"]}
             for row in members
         ]
-    return figures.lines(
-        rows, "slot", "median_rank", "value", "panel", ylabel="median rank (1 is best)", log="y"
-    )
+    return figures.lines(rows, "slot", "median_rank", "value", "panel", ylabel="median rank (1 is best)", log="y")

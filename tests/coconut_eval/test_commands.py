@@ -23,8 +23,7 @@ def test_an_arm_is_one_override():
 
 def test_the_entry_points_import_no_torch():
     code = (
-        "import sys, coconut_eval.__main__, coconut_eval.train, coconut_eval.matched; sys.exit('torch' in "
-        "sys.modules)"
+        "import sys, coconut_eval.__main__, coconut_eval.train, coconut_eval.matched; sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
@@ -35,9 +34,7 @@ def test_the_default_command_runs_every_experiment_offline(command, tmp_path):
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "run/results.json").read_text())
     assert results["summary"]["feedback_donor_rate"] >= 0.85
-    assert {"conflict", "trace", "lens", "edit", "slots"} <= {
-        path.stem for path in tmp_path.glob("run/figures/*.png")
-    }
+    assert {"conflict", "trace", "lens", "edit", "slots"} <= {path.stem for path in tmp_path.glob("run/figures/*.png")}
 
 
 @pytest.mark.slow

@@ -39,8 +39,10 @@ def whole(tmp_path_factory):
 
 def test_the_shipped_model_meets_its_targets(tmp_path):
     scores = run(tmp_path / "accuracy", "accuracy", pairs=192)
-    assert all(row["rate"] >= 0.98 and row["total"] == 192 for row in scores.tables["accuracy_by_steps"])
-    assert scores.summary["accuracy_mean_latents"] <= 0.3
+    for steps in (2, 3):
+        own, mean, _ = select(scores.tables["accuracy_by_steps"], steps=steps, latents=6)
+        assert (own["slots"], own["total"], mean["slots"]) == ("own", 192, "mean")
+        assert own["rate"] >= 0.98 and mean["rate"] <= 0.3
     table = run(tmp_path / "conflict", "conflict", pairs=192).tables["interventions"]
     assert select(table, arm="feedback", subset="all", outcome="donor")[0]["rate"] >= 0.85
     for arm, whose in (("identity", "recipient"), ("feedback_and_answer_question", "donor")):
@@ -77,18 +79,14 @@ def test_with_no_solved_pair_every_report_says_so(whole):
     trials = [row | {"jointly_correct": False} if "jointly_correct" in row else row for row in whole.trials]
     report = analyse(trials)
     assert report.finding.count("No pair qualifies") == 3
-    assert all(
-        row["rate"] is None for row in select(report.tables["interventions"], subset="jointly_correct")
-    )
+    assert all(row["rate"] is None for row in select(report.tables["interventions"], subset="jointly_correct"))
 
 
 @pytest.mark.parametrize("channels", [("feedback",), ("question_kv",), ("answer_question",)])
 def test_each_arm_equals_a_plain_forward_pass(tiny, study, plain, channels):
     state, _ = conflict.interchange(tiny, *study.clean_pairs(PAIRS)[:2], channels)
     for row, pair in enumerate(PAIRS):
-        own, other = (
-            tiny.vocabulary.prompt(story.problem.question) for story in (pair.recipient, pair.donor)
-        )
+        own, other = (tiny.vocabulary.prompt(story.problem.question) for story in (pair.recipient, pair.donor))
         first = plain(tiny, own)[0][0]
         vectors, question = {
             "feedback": (plain(tiny, other)[0], own),
@@ -114,9 +112,7 @@ def test_a_swapped_run_equals_a_plain_forward_pass(tiny, study, plain, first, la
     recipient, donor, _ = study.clean_pairs(PAIRS)
     state, _ = slots.swap(study, recipient, donor, first, last)
     prompt = tiny.vocabulary.prompt(PAIRS[1].recipient.problem.question)
-    _, outputs = plain(
-        tiny, prompt, lambda slot, own: donor.slots[1, slot - 1] if first <= slot <= last else own
-    )
+    _, outputs = plain(tiny, prompt, lambda slot, own: donor.slots[1, slot - 1] if first <= slot <= last else own)
     assert_close(state.output[1], outputs[-1], atol=1e-4, rtol=1e-4)
 
 
@@ -128,9 +124,7 @@ def test_a_j_edit_is_the_steepest_way_to_the_donors_sum(tiny, study):
     for arm, to, step in (("native_jacobian", pair.donor, 0), ("final_answer", pair.hybrid, -1)):
         nudges = torch.zeros(1, 3, 16, requires_grad=True)
         logits = tiny.network.lm_head(jacobians.answer_target(tiny, clean.states[0], nudges))[0]
-        (
-            logits[vocabulary[str(to.values[step])]] - logits[vocabulary[str(pair.recipient.values[step])]]
-        ).backward()
+        (logits[vocabulary[str(to.values[step])]] - logits[vocabulary[str(pair.recipient.values[step])]]).backward()
         assert_close(found[arm], torch.nn.functional.normalize(nudges.grad, dim=-1), atol=1e-4, rtol=1e-3)
     _, fed = edit.edited(study, clean, found["embedding"], slot=2, strength=0.5)
     assert_close(fed[0, 0] - clean.slots[0, 1], 0.5 * clean.slots[0, 1].norm() * found["embedding"][0, 1])
@@ -152,9 +146,7 @@ def test_the_mean_leaves_out_a_problems_own_slots(tiny, tmp_path, monkeypatch):
 def test_each_kind_of_donor_differs_as_it_says():
     for number, story in enumerate(stories.stories("test", 20, 0, steps=3)):
         for step, value in enumerate(("sum", "product")):
-            different, crossed, same = (
-                slots.pair_for(number, story, value, kind, 0) for kind in slots.PREDICTED
-            )
+            different, crossed, same = (slots.pair_for(number, story, value, kind, 0) for kind in slots.PREDICTED)
             changed = {name for name in "abcd" if getattr(different.donor, name) != getattr(story, name)}
             assert changed <= [{"a", "b"}, {"c"}][step] and different.donor.values[step] != story.values[step]
             assert crossed.hybrid.values[-1] == crossed.donor.values[step] * [story.c, 1][step] + story.d
@@ -164,14 +156,10 @@ def test_each_kind_of_donor_differs_as_it_says():
 
 def test_the_null_tells_a_carried_value_from_a_disturbance():
     rng = np.random.default_rng(0)
-    pairs = [
-        {"own": 2 + row % 2, "given": int(rng.integers(4, 9)), "factor": 3, "offset": 1} for row in range(100)
-    ]
+    pairs = [{"own": 2 + row % 2, "given": int(rng.integers(4, 9)), "factor": 3, "offset": 1} for row in range(100)]
     carried = [str(3 * pair["given"] + 1) for pair in pairs]
     hit, constant, kept = slots.permutation_null(pairs, [carried, ["16"] * 100, ["7", "junk"] * 50])
-    assert (hit["count"], hit["p_value"]) == (100, 0.001) and hit["null_rate"] == pytest.approx(
-        0.21, abs=0.03
-    )
+    assert (hit["count"], hit["p_value"]) == (100, 0.001) and hit["null_rate"] == pytest.approx(0.21, abs=0.03)
     assert constant["count"] > 0 and constant["null_rate"] == constant["rate"] and constant["p_value"] == 1
     assert (kept["count"], kept["null_rate"]) == (0, 0)
 
@@ -180,9 +168,9 @@ def test_eligibility_follows_the_studys_rule(small):
     steps = ("<<2*8=16.00>>", "<<1+1=25>>", "<<9*9=81>>", "<<1+2=3>>")
     problem = Problem("From 1,250 at $25.00, in 2.16 days?", steps, "81.0")
     assert trace.eligible_values(problem, small.vocabulary) == {1: "16"}
-    assert trace.eligible_values(
-        replace(problem, steps=("<<=900>>", "<<=1/2>>", "<<=1>>")), small.vocabulary
-    ) == {3: "1"}
+    assert trace.eligible_values(replace(problem, steps=("<<=900>>", "<<=1/2>>", "<<=1>>")), small.vocabulary) == {
+        3: "1"
+    }
     wrong = trace.wrong_values(problem, Counter(["16", "25", "3", "7", "9"]), np.random.default_rng(0))
     assert len(wrong) == 32 and set(wrong) == {"7", "9"}
 

@@ -28,9 +28,7 @@ def test_jacobians_are_total_derivatives_of_the_plain_model(tiny, plain, monkeyp
         return plain(double, PROMPTS[2], lambda slot, vector: vector + nudges[slot - 1], closing)[1][-1]
 
     expected = torch.autograd.functional.jacobian(target, torch.zeros(3, 16, dtype=torch.double))
-    assert_close(
-        jacobians.jacobians(tiny, PROMPTS[2]), expected.transpose(0, 1).float(), atol=1e-4, rtol=1e-3
-    )
+    assert_close(jacobians.jacobians(tiny, PROMPTS[2]), expected.transpose(0, 1).float(), atol=1e-4, rtol=1e-3)
 
 
 def test_the_run_time_checks_pass_and_can_fail(tiny, monkeypatch):

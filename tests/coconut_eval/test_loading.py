@@ -172,9 +172,7 @@ def test_a_truncated_file_is_refused(tmp_path, raw, write, name):
         load(tmp_path / name, latents=6)
 
 
-@pytest.mark.parametrize(
-    ("source", "message"), [("smal", "no checkpoint 'smal'"), ("no/such", "could not be fetched")]
-)
+@pytest.mark.parametrize(("source", "message"), [("smal", "no checkpoint 'smal'"), ("no/such", "could not be fetched")])
 def test_an_unknown_source_is_named(source, message):
     with pytest.raises(ValueError, match=message):
         load(source)
@@ -186,9 +184,7 @@ def test_an_unknown_source_is_named(source, message):
 def test_our_own_folder_round_trips_and_is_versioned(tmp_path, tiny, change, message):
     save(tiny, tmp_path / "run", "stories")
     again = load(tmp_path / "run")
-    assert torch.equal(
-        again.solve(["Ann has 3 pens."])[0].feedback, tiny.solve(["Ann has 3 pens."])[0].feedback
-    )
+    assert torch.equal(again.solve(["Ann has 3 pens."])[0].feedback, tiny.solve(["Ann has 3 pens."])[0].feedback)
     record = tmp_path / "run" / "model.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | change))
     with pytest.raises(ValueError, match=message):

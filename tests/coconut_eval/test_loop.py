@@ -43,9 +43,7 @@ def test_decoding_is_greedy(tiny, plain):
 
 
 def test_solutions_keep_their_order_across_batches(small, monkeypatch):
-    longer = (
-        "Ben makes 2 small and 3 large cups a day for 4 days. Then Ben loses 1. How many cups is that in all?"
-    )
+    longer = "Ben makes 2 small and 3 large cups a day for 4 days. Then Ben loses 1. How many cups is that in all?"
     monkeypatch.setattr(model, "MAX_BATCH", 2)
     solutions = small.solve([QUESTION, longer, QUESTION.upper()])
     assert [solution.answer for solution in solutions] == ["104", "19", "104"]

@@ -44,9 +44,7 @@ def test_the_three_formats_agree_however_they_are_saved(tmp_path, form, saved):
 
 
 @given(
-    st.lists(
-        st.text(st.characters(codec="utf-8", exclude_characters="\r\n|"), max_size=20), min_size=1, max_size=4
-    ),
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n|"), max_size=20), min_size=1, max_size=4),
     st.sampled_from(["lines", "coconut", "openai"]),
 )
 def test_any_question_survives(tmp_path_factory, questions, form):
@@ -55,9 +53,7 @@ def test_any_question_survives(tmp_path_factory, questions, form):
     assert [one.question for one in found] == [row[0] for row in rows]
 
 
-@given(
-    st.lists(st.sampled_from([*"[]{},:\n 1", '"question"', '"answer"', '"steps"', "||", "####", "<<1=1>>"]))
-)
+@given(st.lists(st.sampled_from([*"[]{},:\n 1", '"question"', '"answer"', '"steps"', "||", "####", "<<1=1>>"])))
 def test_any_text_is_read_or_refused_by_name(tmp_path_factory, pieces):
     try:
         assert all(as_number(one.answer) for one in read(tmp_path_factory.mktemp("junk"), "".join(pieces)))
@@ -127,10 +123,7 @@ def test_training_never_shows_a_held_out_triple_in_either_order():
 
 
 def test_the_split_is_the_one_that_the_shipped_model_was_trained_on():
-    assert (
-        sum(index * (100 * a + 10 * b + c) for index, (a, b, c) in enumerate(stories.triples("test")))
-        == 13140922
-    )
+    assert sum(index * (100 * a + 10 * b + c) for index, (a, b, c) in enumerate(stories.triples("test"))) == 13140922
 
 
 def test_a_story_says_what_its_answer_computes():
@@ -139,9 +132,7 @@ def test_a_story_says_what_its_answer_computes():
         question = story.problem.question
         b = -abs(story.b) if re.search("less|minus", question) else abs(story.b)
         d = -abs(story.d) if re.search("loses|sells", question) else abs(story.d)
-        assert sorted(map(int, re.findall(r"\d+", question))) == sorted(
-            abs(n) for n in (story.a, b, story.c, d) if n
-        )
+        assert sorted(map(int, re.findall(r"\d+", question))) == sorted(abs(n) for n in (story.a, b, story.c, d) if n)
         assert int(story.problem.answer) == (story.a + b) * story.c + d > 0
         assert len(story.problem.steps) in (2, 3)
 
@@ -149,9 +140,7 @@ def test_a_story_says_what_its_answer_computes():
 @pytest.mark.parametrize("split", ["validation", "test"])
 def test_donors_change_sum_and_multiplier_within_their_split(split):
     pairs = conflict_pairs(split, len(stories.triples(split)), seed=3)
-    assert {(pair.recipient.a, pair.recipient.b, pair.recipient.c) for pair in pairs} == set(
-        stories.triples(split)
-    )
+    assert {(pair.recipient.a, pair.recipient.b, pair.recipient.c) for pair in pairs} == set(stories.triples(split))
     for _, own, donor, hybrid in pairs:
         assert own.a + own.b != donor.a + donor.b and own.c != donor.c and own.wording == donor.wording
         assert (donor.a, donor.b, donor.c) in stories.triples(split)

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 import coconut_eval
-from coconut_eval import loop, sources
+from benchmarks.coconut_real_size import untrained_coconut
+from coconut_eval import loop
 from coconut_eval.model import Coconut
 from coconut_eval.tokens import END, LATENT
 
@@ -17,12 +18,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def checkpoint(shared, tmp_path_factory):
     shapes = json.loads((shared / "reference/coconut/state_dict_shapes.json").read_text())
-    gpt2 = load_file(sources.locate(sources.GPT2)[0])
-    rows = gpt2["wte.weight"]
-    gpt2["wte.weight"] = torch.cat([rows, (rows[[16791, 4211, 28]] + rows[[892, 383, 30]]) / 2])
-    tensors = {
-        key: gpt2.get(key.removeprefix("base_causallm.transformer."), gpt2["wte.weight"]) for key in shapes
-    }
+    tensors = untrained_coconut()
     assert {key: list(value.shape) for key, value in tensors.items()} == shapes
     path = tmp_path_factory.mktemp("reference") / "checkpoint_0"
     torch.save(tensors, path)

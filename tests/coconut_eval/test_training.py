@@ -33,8 +33,7 @@ def trained(tmp_path_factory):
 
 def test_each_stage_drops_a_step_and_the_last_drops_all(tiny):
     texts = [
-        tiny.vocabulary.decode(CURRICULUM.continuation(tiny.vocabulary, PROBLEMS[0], stage)[1:-1])
-        for stage in range(3)
+        tiny.vocabulary.decode(CURRICULUM.continuation(tiny.vocabulary, PROBLEMS[0], stage)[1:-1]) for stage in range(3)
     ]
     assert texts == ["= 13 = 104 = 99 ### 99", "= 104 = 99 ### 99", "### 99"]
     learner = StagedLearner(tiny.network, Recipe(), CURRICULUM)
@@ -43,7 +42,7 @@ def test_each_stage_drops_a_step_and_the_last_drops_all(tiny):
 
 def test_the_loss_and_its_gradient_are_the_plain_models(plain):
     model = training.untrained(stories.vocabulary(), TrainSettings(**QUICK).model, 2, seed=1)
-    batch = StagedData(model.vocabulary, CURRICULUM, list, [], 2).encode(PROBLEMS, 1, blind_share=0)
+    batch = StagedData(model.vocabulary, CURRICULUM, list, [], 2).encode(PROBLEMS, 1)
     loss, exact = StagedLearner(model.network, Recipe(), CURRICULUM).score(batch, 1)
     logits, targets = [], []
     for problem in PROBLEMS:
@@ -55,16 +54,14 @@ def test_the_loss_and_its_gradient_are_the_plain_models(plain):
     expected = F.cross_entropy(torch.cat(logits), torch.tensor(targets))
     parameters = list(model.network.parameters())
     assert_close(loss, expected)
-    assert_close(
-        torch.autograd.grad(loss, parameters), torch.autograd.grad(expected, parameters), atol=1e-5, rtol=1e-3
-    )
+    assert_close(torch.autograd.grad(loss, parameters), torch.autograd.grad(expected, parameters), atol=1e-5, rtol=1e-3)
     assert not exact.any()
 
 
 def test_only_rows_with_latents_and_no_text_step_are_blind(tiny):
-    data = StagedData(tiny.vocabulary, CURRICULUM, list, [], 4)
-    blind = [data.encode(PROBLEMS * 2, stage, blind_share=0.5)[2].tolist() for stage in range(3)]
-    assert blind == [[False] * 4, [False, True, False, False], [True, True, False, False]]
+    data = StagedData(tiny.vocabulary, Curriculum((3, 2, 4), 2, blind_share=0.8), lambda _: PROBLEMS, [], 2)
+    blind = [data.batch(step)[2].tolist() for step in (2, 3, 7, 8)]
+    assert blind == [[False, False], [False, True], [True, True], [False, False]]
     assert TrainSettings(base="gpt2").blind == 0
 
 
@@ -98,7 +95,7 @@ def test_fine_tuning_on_a_file(trained, tmp_path):
         "stage_steps": (20, 20),
         "validate_every": 20,
     }
-    tuned = train(tmp_path / "run", learning_rate=0.01, **options)
+    tuned = train(tmp_path / "run", learning_rate=0.1, **options)
     assert tuned.tables["history"][-1]["loss"] < trained.tables["history"][-1]["loss"] / 2
     assert coconut_eval.load(tuned.folder).latents == 2 and len(select(tuned.trials, kind="validation")) == 2
 
@@ -113,23 +110,17 @@ def test_an_epoch_shows_each_row_once():
 
 
 def test_register_programs_as_problems():
-    (problem,) = registers.as_problems(
-        torch.tensor([registers.TASK.parse("+3 neg +1 +4 +2 +2 neg neg")]).numpy()
-    )
+    (problem,) = registers.as_problems(torch.tensor([registers.TASK.parse("+3 neg +1 +4 +2 +2 neg neg")]).numpy())
     assert (problem.steps, problem.answer) == (("=2", "=2", "=1", "=1"), "1")
-    assert all(
-        own.answer != donor.answer for own, donor in zip(*registers.distinct_pairs(256, 0), strict=True)
-    )
+    assert all(own.answer != donor.answer for own, donor in zip(*registers.distinct_pairs(256, 0), strict=True))
 
 
 def test_the_matched_run_has_the_comparisons_fields(tmp_path):
-    results = registers.compare(
-        MatchedSettings(steps=10, batch_size=4, pairs=8, out=str(tmp_path), logger="none")
-    )
+    results = registers.compare(MatchedSettings(steps=10, batch_size=4, pairs=8, out=str(tmp_path), logger="none"))
     assert results.summary["parameters"] == pytest.approx(133_248, rel=0.1)
     assert results.summary["examples"] == 4 * results.tables["history"][-1]["step"] == 40
     rows = select(results.tables["interventions"], subset="all", outcome="donor")
-    sites = [(arm, step, 4 - step, 8) for arm in ("state", "input") for step in range(4)]
+    sites = [(arm, step, 8 - step, 8) for arm in ("state", "input") for step in range(8)]
     assert [(row["arm"], row["step"], row["remaining"], row["total"]) for row in rows] == sites
 
 
@@ -140,8 +131,7 @@ def test_two_processes_match_one_on_the_joined_batch(trained, tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     # Adam turns the rounding in a key bias's gradient, which is zero in theory, into whole steps.
     first, second = (
-        {key: value for key, value in weights(one).items() if "c_attn.bias" not in key}
-        for one in (shared, trained)
+        {key: value for key, value in weights(one).items() if "c_attn.bias" not in key} for one in (shared, trained)
     )
     assert_close(first, second, atol=2e-5, rtol=0)
 
