@@ -93,7 +93,7 @@ def measure() -> list[dict]:
     for count, depth in ((25, 8), (250, 8), (25, 32)):
         arguments = model, tokens(count, 0), tokens(count, 1), depth
         baseline = "each onset rerun whole", partial(rerun_whole, *arguments)
-        work = flops(model, count, 2, 2 * depth + depth * (depth + 1) // 2, 0)
+        work = flops(model, count, 2, 2 * depth + depth * (depth - 1) // 2, 0)
         size = f"{count} pairs, {depth} recurrences"
         rows.append(row("huginn sweep over onsets", size, partial(sweep, *arguments), baseline, work))
     stack = Unrolled(model, 8)

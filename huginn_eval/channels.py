@@ -44,6 +44,9 @@ def intervene(
     if recipient.injection.shape != donor.injection.shape or list(recipient.seeds) != list(donor.seeds):
         raise ValueError("recipient and donor must have the same shape and the same seeds")
     rows = list(range(len(recipient.seeds))) if rows is None else rows
+    source = donor if arm.injection == "donor" else recipient
+    if step == 0 and arm.state != arm.injection and arm.strength == 1 and not arm.noise:
+        return source.logits()[rows]  # all states are still the initial one; controls are computed regardless
     states = {
         "recipient": recipient.states[step],
         "donor": donor.states[step],
@@ -52,7 +55,7 @@ def intervene(
     state = states[arm.state][rows]
     if arm.noise:
         state = state + arm.noise * matched_noise(state, [recipient.seeds[row] for row in rows], 0, step)
-    loop = Loop(state, arm.strength * (donor if arm.injection == "donor" else recipient).injection[rows])
+    loop = Loop(state, arm.strength * source.injection[rows])
     for _ in range(step, recipient.recurrences):
         loop = recipient.model.step(loop, recipient.context)
     return recipient.read(loop.state)

@@ -8,6 +8,7 @@ from rlt.settings import Count, Recipe, RunSettings, Settings, Share
 
 MAX_RECURRENCES = 256
 Depth = Annotated[int, Field(ge=1, le=MAX_RECURRENCES)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 Layer = Annotated[int, Field(ge=0)]
 
 
@@ -116,4 +117,5 @@ class MatchedSettings(TrainSettings):
     core: int = Field(1, ge=1, le=16)
     mlp_width: int = Field(128, ge=1, le=8192)
     batch_size: int = Field(128, ge=1, le=65_536)
+    betas: tuple[Beta, Beta] = (0.9, 0.95)  # with one core block, 0.98 stays longer on the first plateau
     pairs: int = Field(256, ge=1, le=10_000)

@@ -96,7 +96,7 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
             "jointly_correct": joint["count"],
             "unequal_length": dropped,
         }
-        sentences.append(f"{key['model']} answers both prompts of {in_words(joint)} test pairs.")
+        sentences.append(f"The model {key['model']} answers both prompts of {in_words(joint)} test pairs.")
         if dropped:
             sentences.append(f"{dropped} more were left out, because their tokens do not align one to one.")
     tables = {

@@ -100,7 +100,8 @@ def section(trials: list[Row]) -> Section:
     table, shown, sentences = intervention_table(test, by, OUTCOMES), [], []
     for key, rows in group(test, ["model"]):
         subset, pairs = shown_subset(rows)
-        shown += (ours := select(table, subset=subset, **key))
+        ours = select(table, subset=subset, **key)
+        shown += [row | {"model": row["model"].rpartition("/")[2]} for row in ours]  # a hub id overflows its panel
         cell = {(row["arm"], row["outcome"]): row for row in ours}
         add, remove = cell["add", "donor"], cell["remove", "recipient"]
         sentences.append(
