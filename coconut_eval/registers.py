@@ -35,8 +35,8 @@ TEXT_STEPS = LENGTH // OPERATIONS_PER_STEP
 LATENTS_PER_STEP = 2  # as many as a text step has tokens, so that a new stage moves no later position
 LATENTS = LATENTS_PER_STEP * TEXT_STEPS
 SIZE = Architecture(width=72, layers=2, heads=4, positions=32)
-# The initial size of tokens, positions and slots alike. At GPT-2's scales a slot drowns its position's
-# embedding, which alone says what operation comes next.
+# The initial size of tokens, positions and slots alike. At GPT-2's scales a slot would be 20 times the size of its
+# position's embedding, which is what says which operations come next.
 INPUT_SCALE = 0.3
 FIRST_STAGE_SHARE = 0.28  # of the steps; the other stages share the rest equally
 ANSWER_TOKENS = 3
@@ -71,12 +71,13 @@ def compare(settings: MatchedSettings) -> Results:
 
 
 def as_problems(programs: Programs) -> list[Problem]:
+    """A step is `value;`, so a new slot lands where the value stood, and `<|end-latent|>` where the mark did."""
     words = [_word(symbol) for symbol in TASK.symbols]
     values = TASK.solve(programs)[:, OPERATIONS_PER_STEP - 1 :: OPERATIONS_PER_STEP]
     return [
         Problem(
             " ".join(words[symbol] for symbol in program),
-            tuple(f"={value}" for value in steps),
+            tuple(f"{value};" for value in steps),
             str(steps[-1]),
         )
         for program, steps in zip(programs.tolist(), values.tolist(), strict=True)
@@ -156,7 +157,7 @@ def analyse(trials: list[Row]) -> Report:
 
 @torch.no_grad()
 def _untrained(seed: int) -> Coconut:
-    model = untrained([*map(_word, TASK.symbols), *TASK.answers, "="], SIZE, LATENTS, seed)
+    model = untrained([*map(_word, TASK.symbols), *TASK.answers, ";"], SIZE, LATENTS, seed)
     gpt = model.network.transformer
     for embedding in (gpt.wte, gpt.wpe):
         embedding.weight.mul_(INPUT_SCALE / embedding.weight.std())

@@ -111,7 +111,7 @@ def test_an_epoch_shows_each_row_once():
 
 def test_register_programs_as_problems():
     (problem,) = registers.as_problems(torch.tensor([registers.TASK.parse("+3 neg +1 +4 +2 +2 neg neg")]).numpy())
-    assert (problem.steps, problem.answer) == (("=2", "=2", "=1", "=1"), "1")
+    assert (problem.steps, problem.answer) == (("2;", "2;", "1;", "1;"), "1")
     assert all(own.answer != donor.answer for own, donor in zip(*registers.distinct_pairs(256, 0), strict=True))
 
 
