@@ -19,6 +19,7 @@ from rlt.runs.provenance import describe_device
 from rlt.runs.weights import fingerprint, read_tensors, write_tensors
 from rlt.tasks import Programs, Task, make_task
 
+SIBLINGS = ("coconut_small", "huginn_small")  # shipped beside ours, and loaded by their own packages
 KINDS = {"rlt": RLT, "gru": GRU, "transformer": Transformer}
 
 
@@ -87,8 +88,8 @@ def save(folder: Path, model: Recurrent, architecture: Architecture, task: Task,
 def load(source: str | Path, device: str = "cpu") -> Checkpoint:
     """A shipped checkpoint by name, or a training run's folder. `./NAME` is a folder with a shipped name."""
     describe_device(device)
-    folders = (path.parent for path in shipped("checkpoints").glob("*/model.json"))
-    names = sorted(one.name for one in folders if not (one / "config.json").exists())  # those are the siblings' models
+    cards = shipped("checkpoints").glob("*/model.json")
+    names = sorted(card.parent.name for card in cards if card.parent.name not in SIBLINGS)
     folder = shipped("checkpoints") / source if source in names else Path(source).expanduser()
     if folder.name in ("model.json", "model.safetensors"):
         folder = folder.parent

@@ -114,7 +114,7 @@ class Arm(Settings):
 class InterveneSettings(ExperimentSettings):
     lengths: Lengths | None = None  # none: 8, 16 and 32, or the nearest that the task has
     pairs: Annotated[int, Field(ge=1, le=100_000)] = 512
-    step: Length | None = None  # tokens read before the swap; none: half the length
+    step: Length | None = None  # tokens read before the swap; none: the midpoint
     arms: tuple[str, ...] | None = None  # none: each of the study's arms that the model has channels for
     extra_arms: dict[str, Arm] = Field(default_factory=dict)
     controls: bool = True  # same-register donors, the mean and noise, at the middle length
@@ -136,7 +136,7 @@ class ProbeSettings(ExperimentSettings):
 
 class TraceSettings(ExperimentSettings):
     program: str | None = None  # none: a test program of length 16
-    step: Length | None = None  # the value is written after this many tokens; none: half the length
+    step: Length | None = None  # the value is written after this many tokens; none: the midpoint
     value: str | None = None  # none: any value but the true one
     channel: str = "output_state"
     gate: Share = 0.95

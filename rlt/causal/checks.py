@@ -6,6 +6,7 @@ from itertools import combinations
 from torch import Tensor
 
 from rlt.runs.files import Row
+from rlt.runs.results import group, select
 
 
 def check(name: str, error: float, tolerance: float) -> Row:
@@ -13,6 +14,13 @@ def check(name: str, error: float, tolerance: float) -> Row:
     if not error <= tolerance:  # NaN fails too
         raise ValueError(f"the check '{name}' failed: the error is {error:.3g}, and may be {tolerance:.3g}")
     return {"kind": "check", "check": name, "error": float(error), "tolerance": float(tolerance)}
+
+
+def worst_checks(trials: list[Row]) -> list[Row]:
+    """The trials, where a check that was made on every batch keeps only its largest error."""
+    checks = group(select(trials, kind="check"), ["check"])
+    worst = [max(rows, key=lambda row: row["error"]) for _, rows in checks]
+    return [row for row in trials if row["kind"] != "check"] + worst
 
 
 def largest_difference(first: Tensor, second: Tensor) -> float:

@@ -5,7 +5,7 @@ later target. Fitting costs one backward pass through the batch for each dimensi
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -42,15 +42,6 @@ def summed_jacobians(
         gradients = torch.autograd.grad(total, sources, retain_graph=True, materialize_grads=True)
         rows.append(torch.stack([gradient.sum(0) for gradient in gradients]))
     return torch.stack(rows, dim=1)
-
-
-def mean_jacobian(
-    onward: Callable[[Tensor], Tensor], states: Float[Tensor, "batch width"]
-) -> Float[Tensor, "target width"]:
-    """The mean Jacobian of `onward`, which takes each row of `states` to its target."""
-    with torch.enable_grad():
-        source = states.detach().requires_grad_()
-        return summed_jacobians(onward(source), [source])[0] / len(states)
 
 
 def disagreement(first: Tensor, second: Tensor) -> float:

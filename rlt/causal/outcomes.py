@@ -26,7 +26,7 @@ def intervention_table(trials: Iterable[Row], by: Sequence[str], outcomes: Seque
     """The rate of each outcome at each combination of `by`, over all pairs and the jointly correct ones."""
     table = []
     for key, rows in group(trials, by):
-        for subset, members in _subsets(rows):
+        for subset, members in subsets(rows):
             counts = Counter(row["outcome"] for row in members)
             note = {} if members else {"note": NO_PAIRS}
             for name in outcomes:
@@ -40,7 +40,7 @@ def difference_table(
     """For each (arm, versus), how much more often the first gives the `wanted` outcome on the same pairs."""
     table, contrasts = [], list(contrasts)
     for key, rows in group(trials, by):
-        for subset, members in _subsets(rows):
+        for subset, members in subsets(rows):
             hits = {(row["arm"], row["pair"]): row["outcome"] == wanted for row in members}
             for arm, versus in contrasts:
                 pairs = [pair for name, pair in hits if name == arm]
@@ -49,6 +49,6 @@ def difference_table(
     return table
 
 
-def _subsets(rows: list[Row]) -> Iterator[tuple[str, list[Row]]]:
+def subsets(rows: list[Row]) -> Iterator[tuple[str, list[Row]]]:
     yield "all", rows
     yield "jointly_correct", [row for row in rows if row["jointly_correct"]]

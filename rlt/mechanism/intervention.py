@@ -8,7 +8,7 @@ from rlt.checkpoint import Checkpoint
 from rlt.mechanism.interchange import choose_arms, interchange
 from rlt.mechanism.intervention_report import analyse
 from rlt.mechanism.pairs import Pairs, draw_pairs
-from rlt.mechanism.subject import channel_names, experiment, lengths_for, open_subject, require_size
+from rlt.mechanism.subject import channel_names, experiment, lag, lengths_for, midpoint, open_subject, require_size
 from rlt.options import Arm, InterveneSettings
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
@@ -26,7 +26,7 @@ def intervene(settings: InterveneSettings, own: Checkpoint | None = None) -> Res
     main = lengths[(len(lengths) - 1) // 2]
 
     def pairs(length: int, step: int | None = None, count: int = settings.pairs) -> Pairs:
-        return draw_pairs(subject.task, count, length, step or settings.step or max(1, length // 2), seed)
+        return draw_pairs(subject.task, count, length, step or settings.step or midpoint(subject, length), seed)
 
     drawn = {length: pairs(length) for length in lengths}
     plan = [("swap", drawn[length], arms) for length in lengths]
@@ -48,6 +48,7 @@ def intervene(settings: InterveneSettings, own: Checkpoint | None = None) -> Res
         for kind, one, its_arms in tqdm(plan, "swapping", disable=None, leave=False):
             work = partial(interchange, subject, one, its_arms, seed, kind)
             trials += run.stage(f"{kind}-{one.length}-{one.step}", work)
+        trials.append({"kind": "lag", "tokens": lag(subject, drawn[main].step)})
         return trials + [{"kind": "arm", "arm": name} | arm.model_dump(mode="json") for name, arm in arms.items()]
 
     return experiment("intervene", settings, subject, measure, analyse)

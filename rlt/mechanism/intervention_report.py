@@ -57,6 +57,7 @@ def analyse(trials: list[Row]) -> Report:
         "passed_gate": not failure,
         "carrier": None,
     }
+    summary["gate"] = about["gate"]
     if failure:
         finding = failure
     elif crossed:
@@ -65,6 +66,9 @@ def analyse(trials: list[Row]) -> Report:
         summary["carrier"], finding = _finding(select(here, outcome="donor"), tested)
     if not failure:
         finding = f"At length {main['length']}, {finding} Baseline accuracy is {in_words(main)}."
+        for row in select(trials, kind="lag"):
+            if row["tokens"]:
+                finding += f" The site is inside a chunk, so output_state lacks the last {row['tokens']} tokens read."
         if weak := [str(row["length"]) for row in baseline if row["rate"] < about["gate"]]:
             finding += f" The model fails the gate at length {', '.join(weak)}, where no conclusion is drawn."
     summary |= {f"donor_rate/{row['arm']}": row["rate"] for row in select(here, outcome="donor")}

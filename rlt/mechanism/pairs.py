@@ -1,6 +1,5 @@
 """Recipients and natural donors, drawn so that every answer which an interchange can give is distinct."""
 
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -9,6 +8,7 @@ import numpy as np
 from rlt.seeding import generator
 from rlt.tasks import Programs, Task
 from rlt.tasks.base import BLOCK
+from rlt.tasks.splits import split_of
 
 SPLITS = ("calibration", "validation", "test")
 ROUNDS = 4096  # of rejection sampling; a same-register donor in S5 takes 120 on average
@@ -121,9 +121,7 @@ def _enough(count: int) -> int:
 
 
 def _members(programs: Programs, count: int, split: str) -> np.ndarray:
-    """A program's content decides its split: separate streams alone would share short programs."""
-    homes = np.array([zlib.crc32(program.astype("<i8").tobytes()) for program in programs]) % len(SPLITS)
-    rows = np.flatnonzero(homes == SPLITS.index(split))
+    rows = np.flatnonzero(split_of(programs, SPLITS) == split)
     if len(rows) < count:
         raise ValueError(f"there are too few different programs to hold out a {split} set; use a greater length")
     return rows[:count]

@@ -23,6 +23,8 @@ from rlt.runs.provenance import digest
 from rlt.runs.results import Report, Results, Section, group, percent, select
 from rlt.runs.run import Run
 
+MOST_TOKENS = 2**19  # in each split, all of whose states are held at once: 1 GB for the default model
+
 
 def probe(settings: ProbeSettings, own: Checkpoint | None = None) -> Results:
     subject = open_subject(settings, own)
@@ -30,6 +32,7 @@ def probe(settings: ProbeSettings, own: Checkpoint | None = None) -> Results:
         lengths_for(subject, [settings.length] if settings.length else None, [16]),
         settings.seed,
     )
+    require_size(max(settings.fit_programs, settings.programs), length, MOST_TOKENS)
     features = subject.model.features(first_state(subject))
     names = list(settings.channels or features)
     require_channels(subject, names, list(features))
@@ -106,7 +109,7 @@ def analyse(trials: list[Row]) -> Report:
         + "."
     )
     failure = gate_failure(about, baseline, about["gate"], baseline["length"])
-    summary = {"baseline_accuracy": baseline["rate"], "passed_gate": not failure}
+    summary = {"baseline_accuracy": baseline["rate"], "gate": about["gate"], "passed_gate": not failure}
     summary |= {f"{lens}/{channel}": row["rate"] for (channel, lens), row in scores.items()}
     if searched := select(trials, kind="subspace"):
         section, more, sentence = subspace.report(searched)

@@ -9,6 +9,7 @@ import torch
 from rlt.causal.rates import in_words
 from rlt.checkpoint import Checkpoint, load
 from rlt.models.recurrent import channels
+from rlt.models.rlt import RLT
 from rlt.options import ExperimentSettings
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
@@ -60,11 +61,20 @@ def lengths_for(subject: Checkpoint, given: Iterable[int] | None, usual: Iterabl
     return lengths
 
 
-def require_size(programs: int, length: int) -> None:
-    if programs * length > MOST_TOKENS:
-        raise ValueError(
-            f"{programs:,} programs of length {length:,} are too many: the limit is {MOST_TOKENS:,} tokens"
-        )
+def lag(subject: Checkpoint, step: int) -> int:
+    """How many of the tokens read by `step` are not yet in `output_state`: RLT-2 updates it at a chunk's end."""
+    interval = subject.model.config.feedback_interval if isinstance(subject.model, RLT) else 1
+    return (1 + subject.task.preamble + step) % (interval or 1)
+
+
+def midpoint(subject: Checkpoint, length: int) -> int:
+    """The default site: the nearest step to half the length at which `output_state` is up to date."""
+    return min(range(1, length), key=lambda step: (lag(subject, step) > 0, abs(step - length // 2)), default=1)
+
+
+def require_size(programs: int, length: int, limit: int = MOST_TOKENS) -> None:
+    if programs * length > limit:
+        raise ValueError(f"{programs:,} programs of length {length:,} are too many: the limit is {limit:,} tokens")
 
 
 def own_task_hash(task: Task) -> dict[str, str]:

@@ -13,6 +13,7 @@ from rlt.causal.subspaces import Interchange, learn_subspace, random_subspaces
 from rlt.checkpoint import Checkpoint, choose
 from rlt.mechanism.interchange import state_after, suffix
 from rlt.mechanism.pairs import SPLITS, Pairs, split_pairs
+from rlt.mechanism.subject import midpoint
 from rlt.options import ProbeSettings
 from rlt.runs import figures
 from rlt.runs.files import Row
@@ -21,7 +22,7 @@ from rlt.runs.run import Run
 from rlt.runs.weights import write_tensors
 
 BATCH = 64
-ENOUGH = 0.95  # of the full swap's rate, on validation pairs
+ENOUGH = 0.95  # of the best rate on validation pairs, the full swap's included
 
 
 @torch.no_grad()
@@ -31,7 +32,8 @@ def measure(subject: Checkpoint, length: int, settings: ProbeSettings, run: Run)
         "validation": settings.programs,
         "test": settings.programs,
     }
-    pairs = {s: split_pairs(subject.task, counts[s], length, length // 2, settings.seed, s) for s in SPLITS}
+    step = midpoint(subject, length)
+    pairs = {s: split_pairs(subject.task, counts[s], length, step, settings.seed, s) for s in SPLITS}
     trials = [check_disjoint(**{f"{s} recipients": map(tuple, one.recipient.tolist()) for s, one in pairs.items()})]
     calibration = [_at_site(subject, batch) for batch in pairs["calibration"].batches(BATCH)]
     bases = {rank: learn_subspace(calibration, rank, settings.subspace_steps) for rank in sorted(set(settings.ranks))}
@@ -88,8 +90,11 @@ def report(trials: Sequence[Row]) -> tuple[Section, Row, str]:
     table = intervention_table(trials, ("split", "step", "arm", "rank"), ("recipient", "donor", "other"))
     validation, test = (select(table, split=split, subset="all", outcome="donor") for split in SPLITS[1:])
     (full,), (full_test,) = select(validation, arm="full"), select(test, arm="full")
-    passing = [row["rank"] for row in select(validation, arm="learned") if row["rate"] >= ENOUGH * full["rate"]]
-    rank = min(passing) if passing and full["low"] > 0.5 else None
+    best = max(row["rate"] for row in validation)  # a full swap may move more than the register, such as a table
+    passing = [
+        row["rank"] for row in select(validation, arm="learned") if row["rate"] >= ENOUGH * best and row["low"] > 0.5
+    ]
+    rank = min(passing, default=None)
     summary: Row = {"smallest_rank": rank}
     sentence = f"No subspace tried carries the register; the full output moves it in {in_words(full_test)} of pairs."
     if rank is not None:
@@ -104,7 +109,7 @@ def report(trials: Sequence[Row]) -> tuple[Section, Row, str]:
     drawn = [row for row in test if row["arm"] != "full"] + level
     text = (
         f"Distributed alignment search on the output at step {full['step']}, learned on calibration pairs. The "
-        f"smallest rank is the first to reach {percent(ENOUGH)} of the full swap's rate on validation pairs. "
+        f"smallest rank is the first to reach {percent(ENOUGH)} of the best rate, and most pairs, on validation. "
         "The figure shows all test pairs."
     )
     figure = figures.lines(drawn, "rank", series="arm", ylabel="donor answers")

@@ -9,13 +9,12 @@ from rlt.checkpoint import Checkpoint, choose
 from rlt.mechanism import accuracy
 from rlt.mechanism.interchange import choose_arms, interchange, state_after, suffix, swap
 from rlt.mechanism.pairs import Pairs
-from rlt.mechanism.subject import experiment, gate_failure, open_subject, require_channels
+from rlt.mechanism.subject import experiment, gate_failure, midpoint, open_subject, require_channels
 from rlt.options import TraceSettings
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Results, Section, select, without_kind
 from rlt.runs.run import Run
-from rlt.tasks import Task
 
 CANDIDATES = 4096  # prefixes searched for one that holds the value
 GATE_PROGRAMS = 128
@@ -25,7 +24,7 @@ LONGEST = 1024  # tokens; a longer trace cannot be read, and its gate would take
 def trace(settings: TraceSettings, own: Checkpoint | None = None) -> Results:
     subject = open_subject(settings, own)
     require_channels(subject, [settings.channel])
-    pair = _pair(subject.task, settings)
+    pair = _pair(subject, settings)
 
     def measure(run: Run) -> list[Row]:
         gate = accuracy.measure(subject, [pair.length], GATE_PROGRAMS, settings.seed, run)
@@ -37,14 +36,15 @@ def trace(settings: TraceSettings, own: Checkpoint | None = None) -> Results:
     return experiment("trace", settings, subject, measure, analyse)
 
 
-def _pair(task: Task, settings: TraceSettings) -> Pairs:
+def _pair(subject: Checkpoint, settings: TraceSettings) -> Pairs:
     """The user's program, and a natural donor that holds the value at the step and shares any preamble."""
+    task = subject.task
     if settings.program is None:
         program = task.draw(1, task.fit_length(16), settings.seed, "test")
     else:
         program = np.array([task.parse(settings.program)])
     length = program.shape[1] - task.preamble
-    step = settings.step or length // 2
+    step = settings.step or midpoint(subject, length)
     if not 2 <= length <= LONGEST:
         raise ValueError(f"a trace takes a program of 2 to {LONGEST:,} tokens, not {length:,}")
     if step >= length:

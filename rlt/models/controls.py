@@ -46,6 +46,7 @@ class Transformer(Recurrent):
 
     def __init__(self, config: Architecture, vocabulary: int = 6, classes: int = 5) -> None:
         super().__init__()
+        self.config = config
         self.embedding = nn.Embedding(vocabulary, config.width)
         self.encoder = Encoder(config)
         self.head = matrix(classes, config.width)

@@ -14,12 +14,8 @@ import torch
 import rlt
 from rlt.runs.files import Row
 
-OPEN_GROUPS = (
-    "task.options.",
-    "keep.",
-    "extra_arms.",
-    "study.",
-)  # their keys are the user's, not the schema's
+# The keys in these groups are the user's, so Hydra needs `++` to set them.
+OPEN_GROUPS = ("task.options.", "keep.", "extra_arms.", "arms.", "study.")
 LIBRARIES = ("torch", "lightning", "transformers", "numpy", "numba", "scikit-learn", "scipy")
 
 

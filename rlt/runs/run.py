@@ -34,6 +34,10 @@ PLACEMENT = {"out", "logger", "device", "jobs"}  # where a run happens is not pa
 OUR_FILES = ("config.yaml", "results.json", "trials.jsonl", "report.html", "model.safetensors", "config.json")
 
 
+class Diverged(ValueError):
+    """A training whose loss became NaN. It would do so again, so a study records it and goes on."""
+
+
 @dataclass(frozen=True)
 class Run:
     """What a measurement gets: its folder, and ways to keep and show its progress."""

@@ -17,19 +17,21 @@ PUBLISHED = {
     ("lookup", 64): (None, None),
     ("s5", 32): (0.025, 0.005),
 }
+
 DIFFERENCES = (
-    "Our training differs from the paper's. We lengthen programs as validation passes, and supervise the answer after "
-    "every token. The paper's runs took 2,000 steps of 512 examples (5,000 for mod5); the table of trainings gives "
-    "ours. rlt and rlt2 limit attention to a window, as each task's preset says; rlt_unlimited, rlt0 and the "
-    "Transformer see the whole prefix. The recipes were tuned for rlt, and the other models take them as they are."
+    "Our training differs from the paper's. We lengthen programs as validation passes, and supervise the answer "
+    "after every token. The paper's runs took 2,000 steps of 512 examples (5,000 for mod5); the table of trainings "
+    "gives ours. The variants differ in their attention windows as well as in feedback, as that table shows: a "
+    "window of 1 sees no earlier token. The recipes were tuned for rlt, and the other models take them as they are."
 )
 
 
 def analyse(trials: list[Row]) -> Report:
     trained, tests = trainings(trials), select(trials, kind="accuracy", command="rlt.train")
     table = spread(tests, ["task", "model", "length"])
+    windows = {row["task"]: row["windows"] for row in select(trials, kind="summary", command="rlt.train", model="rlt")}
     headline = [
-        row | {"paper_rlt_rate": paper[0], "paper_transformer_rate": paper[1]}
+        row | {"windows": windows[task], "paper_rlt_rate": paper[0], "paper_transformer_rate": paper[1]}
         for (task, length), paper in PUBLISHED.items()
         for row in select(table, task=task, model="rlt", length=length)
     ]
@@ -42,8 +44,10 @@ def analyse(trials: list[Row]) -> Report:
         *_routes(trials),
         trained,
     ]
-    results = "; ".join(f"{row['task']} {in_words(row)} at {row['length']:,}" for row in headline)
-    finding = (f"The RLT's mean test accuracy is: {results}. " if headline else "") + failures(trained)
+    results = "; ".join(f"{row['task']} {in_words(row)} at {row['length']:,} ({row['windows']})" for row in headline)
+    finding = (
+        f"The RLT's mean test accuracy, with its decoder/encoder/memory windows, is: {results}. " if headline else ""
+    ) + failures(trained)
     summary = {f"{row['task']}/accuracy_at_{row['length']}": row["mean_rate"] for row in headline}
     return Report("How far past its training length does the RLT hold?", finding, summary, sections, headline)
 

@@ -18,10 +18,10 @@ def analyse(trials: list[Row]) -> Report:
         if key["arm"] in SHOWN
     ]
     sentences = [
-        f"{key['condition']}: "
+        f"{key['condition']} (capable seeds: {key['seeds']}): "
         + "; ".join(f"{row['arm']} gives {row['outcome']} in {in_words(row)}" for row in members)
         + "."
-        for key, members in group(headline, ["condition"])
+        for key, members in group(headline, ["condition", "seeds"])
     ]
     text = (
         "A donor differs in both register and table, so that four answers are distinct: the recipient's, the donor's, "

@@ -10,6 +10,10 @@ from rlt.studies.spread import checks, drawn, each_seed, spread
 GATE = 0.95
 # For the RLT, the input is the prefix as its encoder offers it to later tokens. A GRU cannot reread.
 ARMS = {"output_state": "state", "all_encoder": "input"}
+MATCHING = (
+    "The same task and number of examples, with each model's own supervision and its own test pairs. Coconut and "
+    "Huginn never train on a test program; the RLT and the GRU have trained on about 8% of all programs of length 8."
+)
 TITLES = {"state": "the donor's state, once", "input": "the donor's input, from then on"}
 
 
@@ -20,7 +24,7 @@ def analyse(trials: list[Row]) -> Report:
         row | {"arm": ARMS[row["arm"]], "remaining": row["length"] - row["step"]}
         for row in select(trials, kind="positions")
         if row["arm"] in ARMS
-    ] + [row for row in select(trials, kind="interventions") if "remaining" in row and row["arm"] in TITLES]
+    ] + [row for row in select(trials, kind="interventions") if _is_conflict(row)]
     rows = sorted(select(rows, outcome="donor"), key=lambda row: row["remaining"])
     counted = [row for row in select(rows, subset="jointly_correct") if (row["condition"], row["seed"]) in passed]
     table = spread(counted, ["condition", "arm", "remaining"])
@@ -57,7 +61,7 @@ def analyse(trials: list[Row]) -> Report:
         Section("State against input", text, pictures, tables),
         Section(
             "The models",
-            "The same register programs, with each model's own supervision.",
+            MATCHING,
             tables={"models": models},
         ),
         checks(trials),
@@ -66,6 +70,11 @@ def analyse(trials: list[Row]) -> Report:
         f"{row['model']}/{key}": row[key] for row in headline for key in ("winner", "state_holds", "input_needs")
     }
     return Report("State or input: which wins?", " ".join(map(_sentence, headline)), summary, sections, headline)
+
+
+def _is_conflict(row: Row) -> bool:
+    """Huginn's state before its first recurrence is noise that the pair shares, so nothing disagrees there."""
+    return "remaining" in row and row["arm"] in TITLES and (row["model"], row["step"]) != ("huginn", 0)
 
 
 def _models(trials: list[Row]) -> list[Row]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from rlt.mechanism.interchange import CHECKED
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, select
@@ -31,28 +32,31 @@ def analyse(trials: list[Row]) -> Report:
         )
     ]
     swapped, probed = capable(trials, "rlt.intervene"), capable(trials, "rlt.probe")
-    finding, headline = "No RLT passed the capability gate, so no conclusion is drawn about it.", []
     if swapped:
-        swaps = _swaps(trials, swapped)
-        sections.insert(0, swaps)
-        headline = select(swaps.tables["swap_spread"], condition="rlt", length=16)
+        sections.insert(0, _swaps(trials, swapped))
     if probed:
         sections += _readouts(probed)
-    carriers = Counter(row["carrier"] for row in select(swapped, kind="summary", condition="rlt"))
-    if headline:
-        (carrier, count), seeds = (
-            carriers.most_common(1)[0],
-            len(select(trials, kind="summary", condition="rlt", index=0)),
-        )
-        arms = "; ".join(f"{row['arm']} {in_words(row)}" for row in headline if row["arm"] in PUBLISHED)
-        finding = (
-            f"{carrier or 'No single arm'} carries the register in {count} of {seeds} RLT seeds. Donor answers at "
-            f"length 16, as the mean and range over the {carriers.total()} seeds that pass the capability gate: "
-            f"{arms}."
-        )
+    finding, headline = _finding(select(trials, kind="summary", command="rlt.intervene"), sections[0])
     summary = {f"donor_rate/{row['arm']}": row["mean_rate"] for row in headline}
     sections += [trained, checks(trials)]
     return Report("What carries the RLT's register?", f"{finding} {failures(trained)}", summary, sections, headline)
+
+
+def _finding(runs: list[Row], swaps: Section) -> tuple[str, list[Row]]:
+    """About the first condition that was run."""
+    if not runs:
+        return "No interventions were run.", []
+    name = runs[0]["condition"]
+    seeds, passed = len(select(runs, condition=name)), select(runs, condition=name, passed_gate=True)
+    if not passed:
+        return f"No seed of {name} passed the capability gate, so no conclusion is drawn about it.", []
+    ((carrier, count),), length = Counter(row["carrier"] for row in passed).most_common(1), passed[0]["length"]
+    headline = select(swaps.tables["swap_spread"], condition=name, length=length)
+    arms = "; ".join(f"{row['arm']} {in_words(row)}" for row in headline if row["arm"] not in CHECKED)
+    return (
+        f"{carrier or 'No single arm'} carries the register in {count} of {seeds} seeds of {name}. Donor answers at "
+        f"length {length}, as the mean and range over the {len(passed)} that pass the capability gate: {arms}."
+    ), headline
 
 
 def _swaps(trials: list[Row], swapped: list[Row]) -> Section:

@@ -7,24 +7,26 @@ import os
 import shlex
 import subprocess
 import sys
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import redirect_stderr
-from functools import cache
+from dataclasses import replace
 from io import StringIO
 from pathlib import Path
 
 import joblib
+import yaml
 from tqdm import tqdm
 
 from rlt import cli, commands
-from rlt.options import Condition, StudySettings
+from rlt.mechanism.subject import own_task_hash
+from rlt.options import Condition, StudySettings, TrainSettings
 from rlt.runs.files import Row, read_json
 from rlt.runs.provenance import digest
-from rlt.runs.results import Report, Results, select
-from rlt.runs.run import Run, execute
+from rlt.runs.results import Report, Results, Section, select, without_kind
+from rlt.runs.run import Diverged, Run, execute
 from rlt.studies import generalization, lookup, matched, register
+from rlt.studies.workers import die_with
+from rlt.tasks import import_plugin, make_task
 
 REPORTS = {"register": register, "lookup": lookup, "generalization": generalization, "matched": matched}
 LEFT_IN_RUNS = ("history", "differences")  # tables that no study's report reads
@@ -38,10 +40,7 @@ def study(settings: StudySettings) -> Results:
     used = {line.split()[0].replace(".", "_") for one in plan.conditions.values() for line in one.commands}
     if unknown := [name for name in plan.extra if name not in used]:
         raise ValueError(f"study.extra names {unknown[0]!r}, but the study runs {', '.join(sorted(used))}")
-    for condition in conditions.values():  # a mistake in the last command must not wait for the first to finish
-        for module, overrides in _lines(condition, settings):
-            if name := _ours(module):
-                cli.compose(name, commands.COMMANDS[name][0], *overrides)
+    hashes = {"presets": digest([_resolved(*line) for one in conditions.values() for line in _lines(one, settings)])}
 
     def measure(run: Run) -> list[Row]:
         work = [
@@ -59,7 +58,13 @@ def study(settings: StudySettings) -> Results:
         return [*trials, {"kind": "study", "name": plan.name}]
 
     results = execute(
-        "rlt.study", settings, measure, analyse, label=f"study-{plan.name}", presets=[f"study={plan.name}"]
+        "rlt.study",
+        settings,
+        measure,
+        analyse,
+        label=f"study-{plan.name}",
+        hashes=hashes,
+        presets=[f"study={plan.name}"],
     )
     if offline := list(results.folder.glob("runs/*/*/*/wandb/offline-run-*")):
         pattern = f"{shlex.quote(str(results.folder))}/runs/*/*/*/wandb/offline-run-*"
@@ -69,12 +74,32 @@ def study(settings: StudySettings) -> Results:
 
 def analyse(trials: list[Row]) -> Report:
     (about,) = select(trials, kind="study")
-    return REPORTS[about["name"]].analyse(trials)
+    diverged = without_kind(trials, "diverged")
+    if not select(trials, kind="summary"):
+        raise ValueError(f"every training of the study diverged: {diverged[0]['error']}")
+    report = REPORTS[about["name"]].analyse(trials)
+    if not diverged:
+        return report
+    names = ", ".join(f"{row['condition']} seed {row['seed']}" for row in diverged)
+    sentence = f"These trainings diverged, and are in no mean: {names}."
+    section = Section("Diverged", sentence, tables={"diverged": diverged})
+    return replace(report, finding=f"{report.finding} {sentence}", sections=[*report.sections, section])
 
 
 def _ours(module: str) -> str | None:
     name = module.removeprefix("rlt.")
     return name if name != module and name in commands.COMMANDS else None
+
+
+def _resolved(module: str, overrides: list[str]) -> list:
+    """What a command stands for today. This also finds a mistake in the last one before the first has run."""
+    if (name := _ours(module)) is None:
+        return [module, overrides]
+    settings = cli.compose(name, commands.COMMANDS[name][0], *overrides)
+    if not isinstance(settings, TrainSettings):
+        return [settings.model_dump(mode="json")]
+    import_plugin(settings.plugin)
+    return [settings.model_dump(mode="json"), own_task_hash(make_task(settings.task.name, settings.task.options))]
 
 
 def _lines(condition: Condition, settings: StudySettings) -> Iterator[tuple[str, list[str]]]:
@@ -85,7 +110,7 @@ def _lines(condition: Condition, settings: StudySettings) -> Iterator[tuple[str,
 
 def _run(name: str, condition: Condition, seed: int, settings: StudySettings, root: Path, parent: int) -> list[Row]:
     """One seed of one condition. Each row of its tables becomes a trial of the study, of the table's kind."""
-    _die_with(parent)
+    die_with(parent)
     labels = {"condition": name, "task": condition.task, "model": condition.model, "seed": seed}
     folders: list[Path] = []
     trials = []
@@ -98,14 +123,25 @@ def _run(name: str, condition: Condition, seed: int, settings: StudySettings, ro
             f"out={_quoted(folder)}",
         ]
         overrides += [f"checkpoint={_quoted(first)}" for first in folders[:1]]
-        _call(module, overrides)
+        try:
+            _call(module, overrides)
+        except Diverged as error:
+            return [labels | {"kind": "diverged", "error": str(error)}]
         folders.append(folder)
         results, where = read_json(folder / "results.json"), labels | {"command": module, "index": index}
         trials.append(results["summary"] | where | {"kind": "summary", "hashes": results["provenance"]["hashes"]})
+        if module == "rlt.train":
+            trials[-1]["windows"] = _windows(yaml.safe_load((folder / "config.yaml").read_bytes())["model"])
         for table, rows in results["tables"].items():
             if table not in LEFT_IN_RUNS:
                 trials += [row | where | {"kind": "run_check" if table == "checks" else table} for row in rows]
     return trials
+
+
+def _windows(model: Row) -> str | None:
+    """How far an RLT's decoder, encoder and cross-attention see."""
+    sizes = (model[key] or "all" for key in ("window", "encoder_window", "memory_window"))
+    return "/".join(map(str, sizes)) if model["kind"] == "rlt" else None
 
 
 def _quoted(folder: Path) -> str:
@@ -118,19 +154,7 @@ def _call(module: str, overrides: list[str]) -> None:
         with redirect_stderr(StringIO()):  # their progress bars would run into the study's
             commands.run(name, *overrides)
         return
-    done = subprocess.run([sys.executable, "-m", module, *overrides], capture_output=True, text=True)
+    line = [sys.executable, "-m", "rlt.studies.workers", str(os.getpid()), module, *overrides]
+    done = subprocess.run(line, capture_output=True, text=True)
     if done.returncode:
         raise ValueError(f"python -m {module} failed: {''.join(done.stderr.splitlines()[-1:])}")
-
-
-@cache
-def _die_with(parent: int) -> None:
-    """A worker that outlived a killed study would keep its folder locked against the rerun."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    if os.getpid() != parent:
-        threading.Thread(target=watch, daemon=True).start()

@@ -35,15 +35,20 @@ def each_seed(rows: Iterable[Row], keys: Sequence[str]) -> list[Row]:
 
 
 def capable(trials: list[Row], command: str) -> list[Row]:
-    """The rows of `command` from models that passed its capability gate; the rest support no conclusion."""
-    passed = {
-        (row["condition"], row["seed"]) for row in select(trials, kind="summary", command=command, passed_gate=True)
-    }
-    return [row for row in select(trials, command=command) if (row["condition"], row["seed"]) in passed]
+    """The rows of `command` from models that passed its capability gate, at the row's own length if it has one."""
+
+    def run(row: Row) -> tuple:
+        return row["condition"], row["seed"], row["index"]
+
+    rows = select(trials, command=command)
+    gates = {run(row): row["gate"] for row in select(rows, kind="summary", passed_gate=True)}
+    rows = [row for row in rows if run(row) in gates]
+    weak = {(run(row), row["length"]) for row in select(rows, kind="baseline") if row["rate"] < gates[run(row)]}
+    return [row for row in rows if (run(row), row.get("length")) not in weak]
 
 
 def trainings(trials: list[Row]) -> Section:
-    keys = ("condition", "seed", "parameters", "steps", "examples", "passed_gate")
+    keys = ("condition", "seed", "parameters", "windows", "steps", "examples", "passed_gate")
     rows = [{key: row[key] for key in keys} for row in select(trials, kind="summary", command="rlt.train")]
     gates = [
         key
@@ -52,9 +57,12 @@ def trainings(trials: list[Row]) -> Section:
             "min_steps": min(row["steps"] for row in members),
             "max_steps": max(row["steps"] for row in members),
         }
-        for key, members in group(rows, ["condition", "parameters"])
+        for key, members in group(rows, ["condition", "parameters", "windows"])
     ]
-    text = "Every training, with those that failed their gate. Each has its own folder and report under runs/."
+    text = (
+        "Every training, with those that failed their gate. An RLT's windows are the positions that its decoder, its "
+        "encoder and its cross-attention see. Each run has its own folder and report under runs/."
+    )
     return Section("Trainings", text, tables={"gates": gates, "trainings": rows})
 
 

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from rlt.runs.files import Row, write_atomically
-from rlt.runs.run import Run
+from rlt.runs.run import Diverged, Run
 from rlt.settings import Recipe
 
 Batch = tuple[Tensor, ...]
@@ -122,7 +122,7 @@ class Learner(L.LightningModule):
         parameters = optimizer.param_groups[0]["params"]
         norm = nn.utils.clip_grad_norm_(parameters, self.recipe.clip, foreach=True).item()
         if not math.isfinite(norm + self.losses[-1]):
-            raise ValueError(
+            raise Diverged(
                 f"the loss or its gradient became NaN or infinite at step {self.steps_done}; "
                 f"try a learning rate below {self.recipe.learning_rate}"
             )
@@ -141,12 +141,6 @@ class Learner(L.LightningModule):
         self.history.append(point | self.review())
         self.losses = []
         self.finished = self.trainer.should_stop = self.finished or self.steps_done == self.max_steps
-
-
-def warm_cosine(step: int, steps: int, warmup: int, floor: float = 0.0) -> float:
-    """A factor for the learning rate: up linearly over `warmup` steps, and down to `floor` by `steps`."""
-    fall = (1 + math.cos(math.pi * min(1, step / steps))) / 2
-    return min(1, (step + 1) / max(1, warmup)) * (floor + (1 - floor) * fall)
 
 
 def fit(learner: Learner, data: StepData, run: Run, device: str) -> list[Row]:

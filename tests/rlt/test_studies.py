@@ -11,6 +11,7 @@ from rlt.options import StudySettings
 from rlt.runs.results import select
 from rlt.studies import matched, runner
 from rlt.studies.spread import capable, spread
+from rlt.training.learner import TaskLearner
 
 
 def quick(tiny, *more):
@@ -23,17 +24,31 @@ def test_the_spread_is_over_seeds_and_leaves_out_empty_subsets():
     assert spread(rows, ["arm"]) == [{"arm": "a", "seeds": 2, "mean_rate": 0.5, "min_rate": 0, "max_rate": 1}]
 
 
-def test_only_capable_seeds_support_conclusions():
-    run = {"condition": "rlt", "command": "rlt.intervene"}
+def test_only_capable_seeds_and_lengths_support_conclusions():
     trials = [
-        run | {"kind": kind, "seed": seed, "passed_gate": seed == 1} for seed in (0, 1) for kind in ("summary", "x")
+        {"condition": "rlt", "command": "rlt.intervene", "index": 1, "seed": seed} | row
+        for seed in (0, 1)
+        for row in (
+            {"kind": "summary", "gate": 0.9, "passed_gate": seed == 1},
+            {"kind": "baseline", "length": 16, "rate": 0.95},
+            {"kind": "baseline", "length": 32, "rate": 0.85},
+        )
     ]
-    assert {row["seed"] for row in capable(trials, "rlt.intervene")} == {1}
+    assert [(row["seed"], row.get("length")) for row in capable(trials, "rlt.intervene")] == [(1, None), (1, 16)]
+
+
+def test_a_diverging_seed_is_reported_and_the_rest_go_on(tiny, tmp_path, monkeypatch):
+    loss = TaskLearner.loss
+    monkeypatch.setattr(TaskLearner, "loss", lambda self, batch: loss(self, batch) / self.data.seed)
+    options = quick(tiny, "study=generalization", "study.only=[parity_gru]", "study.seeds=2", "jobs=1")
+    results = rlt.run("study", *options, f"out={tmp_path}")
+    assert "diverged, and are in no mean: parity_gru seed 0." in results.finding
+    assert [row["seed"] for row in results.tables["trainings"]] == [1]
 
 
 def test_the_matched_verdict():
     def model(name, accuracy, state, given):
-        run = {"condition": name, "seed": 0}
+        run = {"condition": name, "model": name, "seed": 0}
         about = {"kind": "summary", "parameters": 1, "examples": 1, "supervision": "", "accuracy": accuracy}
         swap = {"kind": "interventions", "subset": "jointly_correct", "outcome": "donor"}
         return [run | about] + [
@@ -45,10 +60,11 @@ def test_the_matched_verdict():
     trials = [
         *model("carries", 1, [10, 10, 9], [0, 0, 1]),
         *model("rereads", 1, [8, 2, 0], [2, 8, 10]),
+        *model("huginn", 1, [10, 10, 0], [0, 0, 10]),  # its step 0 is no conflict
         *model("fails", 0.5, [10, 10, 10], [0, 0, 0]),
     ]
     verdicts = [(row["winner"], row["state_holds"], row["input_needs"]) for row in matched.analyse(trials).headline]
-    assert verdicts == [("state", 3, None), ("input", 1, 2), (None, None, None)]
+    assert verdicts == [("state", 3, None), ("input", 1, 2), ("state", 2, None), (None, None, None)]
 
 
 def test_a_study_resumes_and_reports_failures(tiny, tmp_path, monkeypatch):

@@ -8,10 +8,15 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from rlt.causal.lenses import JacobianLens, LensFit, mean_jacobian
+from rlt.causal.lenses import JacobianLens, LensFit, summed_jacobians
 from rlt.causal.probes import fit_probe, shuffled
 from rlt.causal.subspaces import Interchange, learn_subspace, random_subspaces
 from rlt.runs.weights import write_tensors
+
+
+def mean_jacobian(onward, states):
+    source = states.clone().requires_grad_()
+    return summed_jacobians(onward(source), [source])[0] / len(states)
 
 
 def test_the_lens_of_a_linear_map_is_the_map():

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import rlt
+from rlt.checkpoint import build
 from rlt.mechanism import interchange as module
 from rlt.mechanism.interchange import choose_arms, interchange, state_after, suffix, swap
 from rlt.mechanism.pairs import SPLITS, draw_pairs, same_register_donors, split_programs
 from rlt.mechanism.readouts import fit_jacobians
+from rlt.mechanism.subject import midpoint
 from rlt.options import Arm
 from rlt.runs.results import select
 from rlt.tasks import make_task
@@ -166,3 +168,14 @@ def test_keeping_few_entries_changes_only_longer_programs(untrained, tmp_path):
 
     same = answers("whole") == answers("cut", "+keep={encoder_kv:2,encoder_memory:2}")
     assert same.all(axis=1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("task", "interval", "step"), [("register", 1, 8), ("register", 4, 7), ("lookup", 3, 7)])
+@torch.no_grad()
+def test_the_default_site_is_where_the_output_has_read_every_token(task, interval, step):
+    task = make_task(task)
+    subject = rlt.Checkpoint(build(rlt.Architecture(feedback_interval=interval), task), task)
+    programs, read = task.draw(1, 16, 0, "test").repeat(2, axis=0), task.preamble + midpoint(subject, 16)
+    programs[:, read - 1] = 0, 1
+    assert read == task.preamble + step
+    assert not torch.equal(*state_after(subject, programs, read).output_state)
