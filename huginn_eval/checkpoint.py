@@ -12,8 +12,8 @@ from huginn_eval.architecture import Architecture, refuse_look_alike
 from huginn_eval.memory import require_room
 from huginn_eval.model import Huginn
 from huginn_eval.sources import Source, locate
-from rlt.runs.files import write_json
-from rlt.runs.weights import write_tensors
+from rlt.runs.files import require_format, write_json
+from rlt.runs.weights import fingerprint, read_tensors, write_tensors
 
 PREFIX = "transformer."
 EMBEDDING, HEAD = "transformer.wte.weight", "lm_head.weight"
@@ -26,12 +26,14 @@ def load(
     dtype: str | torch.dtype = "float32",
     device: str | torch.device = "cpu",
 ) -> Huginn:
-    """Load `small`, `huginn`, a folder or a hub id. Every check comes before the weights are read."""
+    """Load `small`, `huginn`, a folder or a hub id. Names, shapes and size are checked before any weight is read."""
     source = source if isinstance(source, Source) else locate(source)
     dtype, device = resolve_dtype(dtype), torch.device(device)
     model = inspect(source, dtype, device)
     shapes = released_shapes(model)
     shards = _check_shards(source, shapes)
+    if (source.folder / "model.json").is_file():
+        _check_hash(source, shards)
 
     # One tensor is mapped at a time, largest first, so the peak is little more than the model itself.
     order = sorted(shapes, key=lambda key: -shapes[key].numel())
@@ -103,6 +105,18 @@ def _check_shards(source: Source, shapes: dict[str, torch.Size]) -> dict[str, Pa
     if HEAD in shards and not torch.equal(*(_first_rows(shards[key], key) for key in (HEAD, EMBEDDING))):
         raise ValueError(f"{HEAD} of {source.name} differs from its embedding; Huginn ties the two")
     return shards
+
+
+def _check_hash(source: Source, shards: dict[str, Path]) -> None:
+    """A model that we trained names its weights in `model.json`; damage inside a tensor shows nowhere else."""
+    about = source.read_json("model.json")
+    require_format(about, source.folder / "model.json")
+    stored = {key: value for path in set(shards.values()) for key, value in read_tensors(path)[0].items()}
+    if fingerprint({key.removeprefix(PREFIX): value for key, value in stored.items()}) != about.get("weights"):
+        raise ValueError(
+            f"the weights of {source.name} do not have the hash in its model.json: they are damaged or replaced. "
+            "If you changed them on purpose, remove model.json."
+        )
 
 
 def _first_rows(path: Path, key: str) -> Tensor:

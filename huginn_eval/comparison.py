@@ -5,12 +5,13 @@ import torch
 from huginn_eval import programs
 from huginn_eval.cases import encode
 from huginn_eval.experiments import baseline, headline, interchange
-from huginn_eval.experiments.bench import CONTROLS, Bench, worst_checks
+from huginn_eval.experiments.bench import CONTROLS, Bench
 from huginn_eval.settings import ARMS, MatchedSettings
 from huginn_eval.stack import Unrolled
 from huginn_eval.subject import Subject
 from huginn_eval.tokens import Prompter
 from huginn_eval.training import fit_and_save, history_section
+from rlt.causal.checks import worst_checks
 from rlt.causal.rates import in_words, rate
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest

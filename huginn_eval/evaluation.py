@@ -7,14 +7,14 @@ import torch
 
 from huginn_eval.cases import Case, at_decision, encode
 from huginn_eval.experiments import baseline, depth, edit, interchange, jacobians, lens, patch
-from huginn_eval.experiments.bench import Bench, worst_checks
+from huginn_eval.experiments.bench import Bench
 from huginn_eval.pairs import SPLITS
 from huginn_eval.prompt_sets import choose_pairs
 from huginn_eval.report import analyse
 from huginn_eval.settings import EvalSettings
 from huginn_eval.stack import Unrolled
 from huginn_eval.subject import NO_CHANNEL, Subject, candidates
-from rlt.causal.checks import check_disjoint
+from rlt.causal.checks import check_disjoint, worst_checks
 from rlt.runs.files import Row
 from rlt.runs.provenance import describe_device, digest
 from rlt.runs.results import Results

@@ -4,7 +4,6 @@ A program's split follows from a hash of the program, so training never sees one
 """
 
 from collections.abc import Iterator
-from hashlib import sha256
 from itertools import islice
 
 import numpy as np
@@ -16,12 +15,13 @@ from torch import Tensor
 from huginn_eval.pairs import Pair
 from rlt.seeding import generator
 from rlt.tasks import Programs, Register
+from rlt.tasks.splits import split_of
 
 TASK = Register()
 START, UNKNOWN = "<|begin_text|>", "<|unknown|>"
 VOCABULARY = (*TASK.symbols, START, *TASK.answers, UNKNOWN)  # begins as `TASK.tokens` numbers them
 FIRST_ANSWER = VOCABULARY.index(TASK.answers[0])
-SPLIT_BY_HASH = np.array(["test", "test", "validation", "calibration", *["train"] * 12])
+SPLIT_BY_HASH = ("test", "test", "validation", "calibration", *["train"] * 12)
 ATTEMPTS = 400  # candidates for each pair wanted; a split of short programs can run out
 
 
@@ -34,17 +34,11 @@ def tokenizer() -> Tokenizer:
     return words
 
 
-def split_of(programs: Programs) -> np.ndarray:
-    # Not a CRC: it is linear, so only a few kinds of change would keep a minimal pair in one split.
-    hashes = np.array([sha256(program.tobytes()).digest()[0] for program in programs.astype(np.uint8)])
-    return SPLIT_BY_HASH[hashes % len(SPLIT_BY_HASH)]
-
-
 def draw(split: str, count: int, length: int, rng: np.random.Generator) -> Programs:
     found = np.empty((0, length), dtype=np.int64)
     while len(found) < count:
         programs = TASK.sample(rng, 2 * count, length)
-        found = np.concatenate([found, programs[split_of(programs) == split]])
+        found = np.concatenate([found, programs[split_of(programs, SPLIT_BY_HASH) == split]])
     return found[:count]
 
 
@@ -67,7 +61,7 @@ def register_pairs(split: str, count: int, length: int, seed: int, minimal: bool
                 changed = np.arange(length) == rng.integers(length - 1, size=(256, 1))
                 donors = np.where(changed, donors, recipients)
             answers = np.stack([TASK.solve(programs)[:, -1] for programs in (recipients, donors)], 1)
-            for i in np.flatnonzero((split_of(donors) == split) & (answers[:, 0] != answers[:, 1])):
+            for i in np.flatnonzero((split_of(donors, SPLIT_BY_HASH) == split) & (answers[:, 0] != answers[:, 1])):
                 recipient, donor = TASK.text(recipients[i]), TASK.text(donors[i])
                 if used.isdisjoint((recipient, donor)):
                     used.update((recipient, donor))

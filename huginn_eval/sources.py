@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from huginn_eval.architecture import refuse_look_alike
 from rlt.paths import shipped
+from rlt.runs.hub import download
 
 HUB_NAMES = {"huginn": "tomg-group-umd/huginn-0125", "qwen": "Qwen/Qwen3-0.6B"}
 SMALL = shipped("checkpoints") / "huginn_small"
@@ -50,7 +50,7 @@ class Source:
         index = self.index()
         names = sorted(set(index.values())) if index else ["model.safetensors"]
         if self.hub_id and not all((self.folder / name).is_file() for name in names):
-            _download(self.hub_id, names, revision=self.folder.name)  # a snapshot is named by its commit
+            download(self.hub_id, names, revision=self.folder.name)  # a snapshot is named by its commit
         if missing := [name for name in names if not (self.folder / name).is_file()]:
             raise ValueError(f"{self.name} lacks {', '.join(missing)}; weights are read from safetensors only")
         return [self.folder / name for name in names]
@@ -67,16 +67,4 @@ def locate(source: str | Path) -> Source:
     if isinstance(source, Path) or folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         raise ValueError(f"model {name!r} is not small, huginn, qwen, a folder or a hub id (owner/name)")
     refuse_look_alike(name)
-    return Source(name, _download(name, ["*.json", "*.txt", "*.model", "*.jinja"]), name)
-
-
-def _download(hub_id: str, patterns: Sequence[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns)))
-    except OSError as error:
-        raise ValueError(
-            f"{hub_id} is not a folder here, and the hub did not serve it: {str(error).splitlines()[0]} "
-            "Check the name and the network, or download the model and give its folder."
-        ) from error
+    return Source(name, download(name, ["*.json", "*.txt", "*.model", "*.jinja"]), name)

@@ -1,6 +1,6 @@
 """What every experiment shares: resumable batches, the controls' checks, and ranks."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from jaxtyping import Float, Int
@@ -11,7 +11,6 @@ from huginn_eval.cases import Case, batches
 from huginn_eval.subject import Subject
 from rlt.causal.checks import check, largest_difference
 from rlt.runs.files import Row
-from rlt.runs.results import group, select
 from rlt.runs.run import Run
 
 OUTCOMES = ("recipient", "donor", "other")  # no hybrid: a pair defines two answers only
@@ -50,21 +49,9 @@ def check_control(where: str, arm: str, logits: Tensor, clean: dict[str, Tensor]
     return check(f"{where}: {arm} {claim}", largest_difference(logits, clean[side]), TOLERANCE)
 
 
-def worst_checks(trials: list[Row]) -> list[Row]:
-    """Each check was made on every batch; one row, with the largest error, stands for them all."""
-    checks = group(select(trials, kind="check"), ["check"])
-    worst = [max(rows, key=lambda row: row["error"]) for _, rows in checks]
-    return [row for row in trials if row["kind"] != "check"] + worst
-
-
 def ranks(logits: Float[Tensor, "batch vocab"], tokens: Int[Tensor, "batch n"]) -> Int[Tensor, "batch n"]:
     """1 is the best. Ties count against a token, so a constant readout reads nothing."""
     return (logits[:, None] >= logits.gather(1, tokens)[..., None]).sum(-1)
-
-
-def subsets(trials: list[Row]) -> Iterator[tuple[str, list[Row]]]:
-    yield "all", trials
-    yield "jointly_correct", select(trials, jointly_correct=True)
 
 
 def shown_subset(trials: list[Row]) -> tuple[str, str]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from huginn_eval.cases import Case, answer_tokens, at_decision, inputs
 from huginn_eval.channels import CleanRun
 from huginn_eval.decoding import Runner, decode
-from huginn_eval.experiments.bench import Bench, ranks, subsets
+from huginn_eval.experiments.bench import Bench, ranks
 from huginn_eval.subject import Subject
-from rlt.causal.outcomes import NO_PAIRS
+from rlt.causal.outcomes import NO_PAIRS, subsets
 from rlt.causal.rates import in_words, rate
 from rlt.runs import figures
 from rlt.runs.files import Row

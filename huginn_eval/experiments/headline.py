@@ -13,6 +13,7 @@ from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, group, select
 
+GATE = 0.5  # the least share of jointly correct pairs; a model below it may be right by luck
 WHOSE = {
     "state": {"state": "donor", "input": "recipient"},
     "injection": {"state": "recipient", "input": "donor"},
@@ -48,11 +49,13 @@ def conflict_table(trials: list[Row]) -> list[Row]:
 def section(trials: list[Row]) -> tuple[Section, Row]:
     """The verdict is taken at the middle onset, and needs a majority, by its interval, in every arm."""
     title = "State or input"
+    unknown = dict.fromkeys(("follows", "memory", "memory_low", "memory_high"))
+    pairs = {row["pair"]: row["jointly_correct"] for row in select(trials, kind="intervention")}
     trials = [row for row in select(trials, kind="intervention", jointly_correct=True) if row["arm"] in WHOSE]
     if not any(row["step"] for row in trials):
         reason = "With one recurrence no state is carried." if trials else NO_PAIRS
         text = f"Whether the answer follows the state or the input is not known. {reason}"
-        return Section(title, text), dict.fromkeys(("follows", "memory", "memory_low", "memory_high"))
+        return Section(title, text), unknown
     conflict, depth = conflict_table(trials), trials[0]["step"] + trials[0]["remaining"]
     middle = select(conflict, step=depth // 2)
     winners = [c for c in ("input", "state") if all(row["low"] > 0.5 for row in select(middle, follows=c))]
@@ -66,6 +69,12 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
     summary |= {"memory_low": overall["low"], "memory_high": overall["high"]}
     tables = {"conflict": conflict, "memory": by_arm + [overall] * (len(by_arm) > 1)}
     text = _in_words(winners, middle, overall, depth)
+    if fmean(pairs.values()) < GATE:
+        text = (
+            f"No verdict on state or input: only {sum(pairs.values())} of {len(pairs)} pairs are jointly correct, "
+            f"and a verdict needs {GATE:.0%}. The figure and the table `conflict` describe those pairs."
+        )
+        return Section(title, text, {"conflict": figure}, {"conflict": conflict}), unknown
     return Section(title, text, {"conflict": figure}, tables), summary
 
 
@@ -78,8 +87,9 @@ def _in_words(winners: list[str], middle: list[Row], overall: Row, depth: int) -
     if overall["low"] is not None:
         interval = f"95% interval {overall['low']:.2f} to {overall['high']:.2f}"
     text = (
-        f"{verdict}: when {swap} after {depth // 2} of {depth} recurrences, the input's answer comes out in "
-        f"{rates['input']} jointly correct pairs, and the state's in {rates['state']}. "
+        f"{verdict} with {depth - depth // 2} of {depth} recurrences left: when {swap} there, "
+        f"the input's answer comes out in {rates['input']} jointly correct pairs, and the state's in "
+        f"{rates['state']}. "
         f"The state's memory is {overall['memory']:.2f} recurrences ({interval})."
     )
     if overall["censored"]:

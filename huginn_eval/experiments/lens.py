@@ -11,11 +11,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from huginn_eval.cases import SIDES, Case, answer_tokens, inputs
-from huginn_eval.experiments.bench import Bench, ranks, shown_subset, subsets
+from huginn_eval.experiments.bench import Bench, ranks, shown_subset
 from huginn_eval.stack import Flow, Stack, Unrolled, trace
 from huginn_eval.subject import Subject
 from rlt.causal.lenses import JacobianLens
-from rlt.causal.outcomes import NO_PAIRS
+from rlt.causal.outcomes import NO_PAIRS, subsets
 from rlt.causal.rates import rate
 from rlt.runs import figures
 from rlt.runs.files import Row

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from huginn_eval.cases import SIDES, Case, answer_tokens, inputs
-from huginn_eval.experiments.bench import Bench, shown_subset, subsets
+from huginn_eval.experiments.bench import Bench, shown_subset
 from huginn_eval.stack import resume, trace
 from huginn_eval.subject import Subject
-from rlt.causal.outcomes import NO_PAIRS, outcome
+from rlt.causal.outcomes import NO_PAIRS, outcome, subsets
 from rlt.causal.rates import rate
 from rlt.runs import figures
 from rlt.runs.files import Row
@@ -79,10 +79,13 @@ def _table(trials: list[Row]) -> list[Row]:
 
 
 def handover(rows: list[Row]) -> str | None:
-    """The site from which on the last position recovers more than the changed ones."""
+    """The site from which on the last position recovers over half, and more than the changed ones.
+
+    The final site is no evidence: the logits are read from its last position, which so recovers all.
+    """
     site = None
-    for changed, last in zip(select(rows, position="changed"), select(rows, position="last"), strict=True):
-        ahead = None not in (last["recovery"], changed["recovery"]) and last["recovery"] > changed["recovery"]
+    for changed, last in zip(select(rows, position="changed")[:-1], select(rows, position="last")[:-1], strict=True):
+        ahead = (last["recovery"] or 0) > max(0.5, changed["recovery"] or 0)
         site = (site or last["site"]) if ahead else None
     return site
 
@@ -96,13 +99,15 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
     trials.sort(key=lambda row: (models.index(row["model"]), POSITIONS.index(row["position"]), row["step"]))
     table, (subset, pairs) = _table(trials), shown_subset(trials)
     shown = select(table, subset=subset)
-    moves = {key["model"]: handover(rows) for key, rows in group(shown, ["model"])}
+    moves = {key["model"]: handover(rows) if subset != "all" else None for key, rows in group(shown, ["model"])}
     sentences = [
         f"In {model}, the answer moves from the changed tokens to the last position at {site}."
         if site
-        else f"In {model}, the last position does not overtake the changed tokens."
+        else f"In {model}, the last position does not take over before the final block."
         for model, site in moves.items()
     ]
+    if subset == "all":
+        sentences = ["Where the answer moves is not known, since no pair is jointly correct."]
     both = " in both models" if len(moves) > 1 and subset != "all" else ""
     sentences.append(
         f"The maps are over {pairs}{both} ({shown[0]['total']}). Recovery is the share of the way from the "

@@ -39,6 +39,11 @@ def prompter(reference):
         (("1", "12"), " 1.5", "other"),
         (("1", "12"), " 12,000", "other"),
         (("1", "12"), " 123", "other"),
+        (("1", "12"), " 1/2", "other"),
+        (("1", "12"), " 12.00 each", "donor"),
+        (("1", "12"), " 12.005", "other"),
+        (("1.5", "12"), " 1.50.", "recipient"),
+        (("1.5", "12"), " 1.501", "other"),
         (("1,250", "16.00"), " 1250 in all", "recipient"),
         (("1,250", "16.00"), " 16.", "donor"),
         (("北京", "東京"), "東京です", "donor"),
@@ -58,10 +63,10 @@ def test_a_scripted_model_is_scored_by_its_text(prompter, answers, text, outcome
     assert decode(subject, [case], ["arm"], prepare)["arm"][0].outcome == outcome
 
 
-words = st.text("a1., ", min_size=1, max_size=4).map(str.strip).filter(bool)
+words = st.text("a10./ ", min_size=1, max_size=4).map(str.strip).filter(bool)
 
 
-@given(words, words, st.text("a1., ", max_size=6))
+@given(words, words, st.text("a10./ ", max_size=6))
 def test_an_early_verdict_is_the_final_one(first, second, tail):
     answers, text = {"recipient": first, "donor": second}, first + tail
     verdicts = {judge(text[:end], answers, finished=False) for end in range(len(text) + 1)}

@@ -88,7 +88,7 @@ def test_an_unreachable_hub_is_named(monkeypatch):
         raise ConnectionError("no route")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    with pytest.raises(ValueError, match="the hub did not serve it: no route"):
+    with pytest.raises(ValueError, match="hub did not serve it"):
         huginn_eval.load("huginn")
 
 
@@ -124,6 +124,7 @@ def test_other_configs_are_refused(small_copy, changes, message):
     [
         (lambda weights: {key: value for key, value in weights.items() if "norm_3" not in key}, "no norm_3"),
         (lambda weights: weights | {"lm_head.weight": -weights["transformer.wte.weight"]}, "ties the two"),
+        (lambda weights: weights | {"transformer.ln_f.weight": torch.ones(64)}, "do not have the hash"),
         (lambda weights: {"something": torch.ones(1)}, "lacks"),
     ],
 )

@@ -136,7 +136,7 @@ def test_pairs_beyond_the_limit_are_counted(run, tmp_path):
 def test_a_model_that_is_never_right_gets_null_rates(run, tmp_path):
     (tmp_path / "own.csv").write_text(HEADER + "+1 +1 neg,neg,+2 +1 neg,+1\n")
     results = run(prompts=str(tmp_path / "own.csv"))
-    assert results.summary["memory"] is None
+    assert results.summary["memory"] is None and results.summary["handover"] == {"small": None}
     assert {row["rate"] for row in select(results.tables["interventions"], subset="jointly_correct")} == {None}
     json.dumps(results.tables, allow_nan=False)
 

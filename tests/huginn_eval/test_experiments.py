@@ -55,9 +55,10 @@ def test_positions_are_named_by_their_role():
 
 
 def test_the_handover_is_the_last_crossing():
-    recovery = {"changed": [1, 0.2, 0.9, 0.3, 0], "last": [0, 0.4, 0.1, 0.7, 1]}
+    recovery = {"changed": [1, 0.2, 0.9, 0.3, 0], "last": [0, 0.6, 0.1, 0.7, 1]}
     rows = [{"position": p, "site": f"s{i}", "recovery": r} for p in recovery for i, r in enumerate(recovery[p])]
     assert patch.handover(rows) == "s3"
+    assert patch.handover([row | {"recovery": 0.4} if row["recovery"] == 0.7 else row for row in rows]) is None
 
 
 def test_jacobians_equal_the_full_jacobian_summed_and_averaged(random_huginn):
@@ -154,6 +155,11 @@ def test_the_headline_recovers_a_known_memory(lasts, follows, memory, censored):
     assert summary["memory_low"] < memory < summary["memory_high"]
     assert section.tables["memory"][-1]["censored"] == censored
     assert ("lower bound" in section.text) == bool(censored)
+
+
+def test_a_model_that_is_mostly_wrong_gets_no_verdict():
+    section, summary = headline.section([row | {"jointly_correct": row["pair"] < 9} for row in conflicts([1] * 20)])
+    assert summary["follows"] is summary["memory"] is None and "only 9 of 20" in section.text
 
 
 def test_without_jointly_correct_pairs_there_is_no_headline():
