@@ -14,6 +14,7 @@ from rlt.mechanism.subject import (
     lengths_for,
     open_subject,
     require_channels,
+    require_size,
 )
 from rlt.models.recurrent import Recurrent
 from rlt.options import ProbeSettings
