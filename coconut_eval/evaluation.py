@@ -50,7 +50,7 @@ def analyse(trials: list[Row]) -> Report:
     reports = [EXPERIMENTS[name].analyse(_trials_of(name, trials)) for name in about["experiments"]]
     return Report(
         f"Coconut: {reports[0].title}" if len(reports) == 1 else "What travels around Coconut's loop",
-        " ".join(report.finding for report in reports),
+        " ".join(report.finding for report in reports[:2]),  # each section repeats its own
         {"latents": about["latents"]} | {key: value for report in reports for key, value in report.summary.items()},
         [section for report in reports for section in report.sections],
         reports[min(1, len(reports) - 1)].headline,  # of a whole study, the channel conflict's

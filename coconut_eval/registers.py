@@ -3,18 +3,20 @@
 A program of 8 operations has a text step for every 2, and each is replaced by two latents. Loop step k, from 0,
 feeds back slot k + 1. The arm `state` makes that one vector the donor's. The arm `input` keeps it, and the latents'
 own cache, and reads the donor's program from that step on, also for the answer.
+
+As for the RLT, a donor differs only in the operations that the slot's text step has covered. Its answer is then
+what its register gives under the recipient's remaining operations.
 """
 
 from functools import partial
 
-import numpy as np
 import torch
 
 from coconut_eval import checkpoints, loop
 from coconut_eval.curriculum import Curriculum, teach
 from coconut_eval.experiments.conflict import check_reproduces
 from coconut_eval.model import Coconut
-from coconut_eval.pairs import run_clean
+from coconut_eval.pairs import Clean, run_clean
 from coconut_eval.problems import Problem
 from coconut_eval.settings import Architecture, MatchedSettings
 from coconut_eval.training import history_section, untrained
@@ -50,7 +52,7 @@ def compare(settings: MatchedSettings) -> Results:
     seed = settings.seed
     later = int(settings.steps * (1 - FIRST_STAGE_SHARE) / TEXT_STEPS)
     curriculum = Curriculum((settings.steps - TEXT_STEPS * later, *[later] * TEXT_STEPS), LATENTS_PER_STEP)
-    recipients, donors = distinct_pairs(settings.pairs, seed)
+    programs = TASK.draw(settings.pairs, LENGTH, seed, "test")
 
     def measure(run: Run) -> list[Row]:
         model = _untrained(seed)
@@ -64,9 +66,9 @@ def compare(settings: MatchedSettings) -> Results:
             "parameters": model.network.num_parameters(),
             "examples": settings.steps * settings.batch_size,
         }
-        return [{"kind": "training"} | about, *history, *disagree(model, recipients, donors)]
+        return [{"kind": "training"} | about, *history, *disagree(model, programs, seed)]
 
-    hashes = {"data": digest([problem.question for problem in (*recipients, *donors)])}
+    hashes = {"data": digest(programs.tolist())}
     return execute("coconut_eval.matched", settings, measure, analyse, label="coconut-matched", hashes=hashes)
 
 
@@ -84,49 +86,47 @@ def as_problems(programs: Programs) -> list[Problem]:
     ]
 
 
-def distinct_pairs(count: int, seed: int) -> tuple[list[Problem], list[Problem]]:
-    """Test programs, and for each an independent donor with another answer."""
-    recipients = as_problems(TASK.draw(count, LENGTH, seed, "test"))
-    donors = iter(as_problems(TASK.draw(2 * count + 64, LENGTH, seed, "test donors")))  # four in five will do
-    return recipients, [next(donor for donor in donors if donor.answer != one.answer) for one in recipients]
+def donors_for(recipients: Programs, prefix: int, seed: int) -> Programs:
+    """Each program with other first `prefix` operations, which leave another register and so another answer."""
+    spare = TASK.draw(2 * len(recipients) + 64, prefix, seed, "test donors")  # four in five will do
+    offers = iter(zip(spare, TASK.solve(spare)[:, -1], strict=True))
+    donors = recipients.copy()
+    for donor, own in zip(donors, TASK.solve(recipients)[:, prefix - 1], strict=True):
+        donor[:prefix] = next(operations for operations, register in offers if register != own)
+    return donors
 
 
 @torch.no_grad()
-def disagree(model: Coconut, recipients: list[Problem], donors: list[Problem]) -> list[Row]:
-    own, other = (run_clean(model, model.prompts(part, ANSWER_TOKENS), ANSWER_TOKENS) for part in (recipients, donors))
-    correct, donor_correct = (
-        np.array([solution.answer == problem.answer for solution, problem in zip(clean.solutions, part, strict=True)])
-        for clean, part in ((own, recipients), (other, donors))
-    )
-    trials: list[Row] = [{"kind": "answer", "pair": pair, "correct": bool(hit)} for pair, hit in enumerate(correct)]
-
-    def onward(step: int, state: bool, question: bool) -> tuple[loop.State, loop.Slots]:
-        mixed = own.states[step]._replace(
-            output=(other if state else own).states[step].output,
-            question=(other if question else own).states[step].question,
-        )
-        return loop.think(model.network, mixed, model.latents, first=step + 1)
-
-    trials.append(check_reproduces("no swap changes nothing", onward(1, False, False)[0], own.states[-1]))
-    trials.append(
-        check_reproduces("both swaps at step 0 reproduce the donor", onward(0, True, True)[0], other.states[-1])
-    )
-    for arm in ("state", "input"):
-        for step in range(model.latents):
-            solutions = model.answer(*onward(step, arm == "state", arm == "input"), ANSWER_TOKENS)
+def disagree(model: Coconut, programs: Programs, seed: int) -> list[Row]:
+    recipients, own, correct = _solve(model, programs)
+    trials: list[Row] = [{"kind": "answer", "pair": pair, "correct": hit} for pair, hit in enumerate(correct)]
+    for step in range(model.latents):
+        prefix = OPERATIONS_PER_STEP * (step // LATENTS_PER_STEP + 1)
+        donors, other, donor_correct = _solve(model, donors_for(programs, prefix, seed))
+        if step == 0:
+            for name, source in (("no swap changes nothing", own), ("both swaps reproduce the donor", other)):
+                trials.append(check_reproduces(name, _onward(model, 0, own, source, source)[0], source.states[-1]))
+        for arm, sources in (("state", (other, own)), ("input", (own, other))):
+            solutions = model.answer(*_onward(model, step, own, *sources), ANSWER_TOKENS)
             trials += [
-                {
-                    "kind": "intervention",
-                    "arm": arm,
-                    "step": step,
-                    "remaining": model.latents - step,
-                    "pair": pair,
-                }
+                {"kind": "intervention", "arm": arm, "step": step, "remaining": model.latents - step, "pair": pair}
                 | {"outcome": outcome(solution.answer, recipients[pair].answer, donors[pair].answer)}
-                | {"jointly_correct": bool(correct[pair] and donor_correct[pair])}
+                | {"jointly_correct": correct[pair] and donor_correct[pair]}
                 for pair, solution in enumerate(solutions)
             ]
     return trials
+
+
+def _solve(model: Coconut, programs: Programs) -> tuple[list[Problem], Clean, list[bool]]:
+    problems = as_problems(programs)
+    clean = run_clean(model, model.prompts(problems, ANSWER_TOKENS), ANSWER_TOKENS)
+    return problems, clean, [found.answer == one.answer for found, one in zip(clean.solutions, problems, strict=True)]
+
+
+def _onward(model: Coconut, step: int, own: Clean, state: Clean, program: Clean) -> tuple[loop.State, loop.Slots]:
+    """The loop from `step` on, with one run's feedback vector and one run's program."""
+    mixed = own.states[step]._replace(output=state.states[step].output, question=program.states[step].question)
+    return loop.think(model.network, mixed, model.latents, first=step + 1)
 
 
 def analyse(trials: list[Row]) -> Report:

@@ -78,7 +78,8 @@ def test_an_edit_run_reuses_an_earlier_runs_lenses(whole, tmp_path, monkeypatch)
 def test_with_no_solved_pair_every_report_says_so(whole):
     trials = [row | {"jointly_correct": False} if "jointly_correct" in row else row for row in whole.trials]
     report = analyse(trials)
-    assert report.finding.count("No pair qualifies") == 3
+    assert "No pair qualifies" in report.finding
+    assert sum(section.text.startswith("No pair qualifies") for section in report.sections) == 3
     assert all(row["rate"] is None for row in select(report.tables["interventions"], subset="jointly_correct"))
 
 

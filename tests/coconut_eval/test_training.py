@@ -112,7 +112,11 @@ def test_an_epoch_shows_each_row_once():
 def test_register_programs_as_problems():
     (problem,) = registers.as_problems(torch.tensor([registers.TASK.parse("+3 neg +1 +4 +2 +2 neg neg")]).numpy())
     assert (problem.steps, problem.answer) == (("2;", "2;", "1;", "1;"), "1")
-    assert all(own.answer != donor.answer for own, donor in zip(*registers.distinct_pairs(256, 0), strict=True))
+    programs = registers.TASK.draw(256, 8, 0, "test")
+    for prefix in (2, 8):
+        donors = registers.donors_for(programs, prefix, 0)
+        assert (donors[:, prefix:] == programs[:, prefix:]).all()
+        assert (registers.TASK.solve(donors)[:, -1] != registers.TASK.solve(programs)[:, -1]).all()
 
 
 def test_the_matched_run_has_the_comparisons_fields(tmp_path):
@@ -120,7 +124,7 @@ def test_the_matched_run_has_the_comparisons_fields(tmp_path):
     assert results.summary["parameters"] == pytest.approx(133_248, rel=0.1)
     assert results.summary["examples"] == 4 * results.tables["history"][-1]["step"] == 40
     rows = select(results.tables["interventions"], subset="all", outcome="donor")
-    sites = [(arm, step, 8 - step, 8) for arm in ("state", "input") for step in range(8)]
+    sites = [(arm, step, 8 - step, 8) for step in range(8) for arm in ("state", "input")]
     assert [(row["arm"], row["step"], row["remaining"], row["total"]) for row in rows] == sites
 
 
