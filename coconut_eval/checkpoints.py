@@ -14,6 +14,7 @@ from coconut_eval import sources, weights
 from coconut_eval.model import Coconut
 from coconut_eval.settings import MAX_LATENTS
 from coconut_eval.tokens import LATENT_TOKENS, Vocabulary
+from rlt.runs import hub
 from rlt.runs.files import FORMAT, Row, read_json, require_format, write_atomically, write_json
 from rlt.runs.provenance import describe_device
 from rlt.runs.weights import read_tensors, write_tensors
@@ -43,7 +44,11 @@ def load(
         raise ValueError(f"{source} records {stated['n_head']} attention heads, not heads={heads}.")
     network = weights.build(tensors, stated, str(source))
     latents = _latents(latents, record.get("latents", published), str(source))
-    return Coconut(network.to(device), _vocabulary(path.parent, rows, str(source)), latents)
+    blind_share = record["training"]["blind_share"] if record else 0.0
+    model = Coconut(network.to(device), _vocabulary(path.parent, rows, str(source)), latents, blind_share)
+    if record and record["weights"] != model.fingerprint():
+        raise ValueError(f"{path} does not hold the weights that the model.json beside it describes.")
+    return model
 
 
 def load_base(source: str) -> tuple[GPT2LMHeadModel, Vocabulary]:
@@ -60,12 +65,16 @@ def load_base(source: str) -> tuple[GPT2LMHeadModel, Vocabulary]:
     return network.requires_grad_(), Vocabulary(tokenizer)
 
 
-def save(model: Coconut, folder: Path, task: str) -> None:
+def save(model: Coconut, folder: Path, task: str, command: str) -> None:
     """Write the three files that `load` needs to run the model with no further argument."""
     config = model.network.config.to_dict()
     architecture = {key: config[key] for key in ("n_layer", "n_inner", *weights.CONFIG_FIELDS)}
+    training = {"command": command, "blind_share": model.blind_share}
     record = {"format": FORMAT, "model": "coconut", "task": task, "latents": model.latents}
-    write_json(folder / "model.json", record | {"architecture": architecture})
+    write_json(
+        folder / "model.json",
+        record | {"architecture": architecture, "weights": model.fingerprint(), "training": training},
+    )
     write_atomically(folder / "tokenizer.json", model.vocabulary.tokenizer.to_str() + "\n")
     write_tensors(folder / "model.safetensors", dict(model.network.named_parameters()))
 
@@ -93,7 +102,7 @@ def _record(folder: Path) -> Row:
         return {}
     record = read_json(path)
     require_format(record, path)
-    if record.get("model") != "coconut" or not record.keys() >= {"latents", "architecture"}:
+    if record.get("model") != "coconut" or not record.keys() >= {"latents", "architecture", "weights", "training"}:
         raise ValueError(f"{path} does not describe a Coconut.")
     return record
 
@@ -151,4 +160,4 @@ def _tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def _gpt2_tokenizer() -> Tokenizer:
-    return Tokenizer.from_file(str(sources.download(sources.GPT2, ["tokenizer.json"]) / "tokenizer.json"))
+    return Tokenizer.from_file(str(hub.download(sources.GPT2, ["tokenizer.json"]) / "tokenizer.json"))

@@ -158,7 +158,8 @@ def teach(
     """Train through every stage, or resume. Gives the frozen model on `device`, and the history."""
     learner = StagedLearner(model.network, recipe, curriculum)
     history = fit(learner, StagedData(model.vocabulary, curriculum, draw, held_out, recipe.batch_size), run, device)
-    return replace(model, network=learner.model.eval().requires_grad_(False).to(device)), history
+    network = learner.model.eval().requires_grad_(False).to(device)
+    return replace(model, network=network, blind_share=curriculum.blind_share), history
 
 
 def _padded(rows: list[list[int]]) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 
 from coconut_eval.checkpoints import load
 from coconut_eval.experiments import accuracy, conflict, edit, lens, slots, trace
+from coconut_eval.model import blind_caveat
 from coconut_eval.settings import EvaluationSettings
 from coconut_eval.study import Study, check_splits
 from rlt.runs.files import Row
@@ -35,7 +36,15 @@ def evaluate(settings: EvaluationSettings) -> Results:
     hashes = _check_inputs(study, names)
 
     def measure(run: Run) -> list[Row]:
-        trials = [{"kind": "study", "experiments": names, "latents": study.model.latents}, check_splits()]
+        trials = [
+            {
+                "kind": "study",
+                "experiments": names,
+                "latents": study.model.latents,
+                "blind_share": study.model.blind_share,
+            },
+            check_splits(),
+        ]
         with torch.no_grad():
             for name in names:
                 trials += [row | {"experiment": name} for row in EXPERIMENTS[name].measure(study, run)]
@@ -50,7 +59,7 @@ def analyse(trials: list[Row]) -> Report:
     reports = [EXPERIMENTS[name].analyse(_trials_of(name, trials)) for name in about["experiments"]]
     return Report(
         f"Coconut: {reports[0].title}" if len(reports) == 1 else "What travels around Coconut's loop",
-        " ".join(report.finding for report in reports[:2]),  # each section repeats its own
+        " ".join(report.finding for report in reports[:2]) + blind_caveat(about["blind_share"]),
         {"latents": about["latents"]} | {key: value for report in reports for key, value in report.summary.items()},
         [section for report in reports for section in report.sections],
         reports[min(1, len(reports) - 1)].headline,  # of a whole study, the channel conflict's

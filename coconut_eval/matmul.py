@@ -34,7 +34,7 @@ class _ByConstant(torch.autograd.Function):
 
 
 def _multiply(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    if matrix.dim() == 2 and matrix.is_cpu and matrix.dtype == torch.float32:
+    if matrix.dim() == 2 and matrix.is_cpu and matrix.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         return torch.ops.mkldnn._linear_pointwise(rows, matrix.T, bias, "none", [], "")
     return rows @ matrix if bias is None else rows @ matrix + bias
 

@@ -12,6 +12,7 @@ from transformers import GPT2LMHeadModel
 from coconut_eval import loop
 from coconut_eval.problems import Problem
 from coconut_eval.tokens import END, END_OF_TEXT, Vocabulary
+from rlt.runs.weights import fingerprint
 
 BATCH_CACHE_BYTES = 2**29  # the question cache of one batch: 7,281 positions of GPT-2 small
 MAX_BATCH = 256
@@ -33,6 +34,11 @@ class Coconut:
     network: GPT2LMHeadModel
     vocabulary: Vocabulary
     latents: int
+    blind_share: float = 0.0  # of its training, if we trained it: see `Curriculum`
+
+    def fingerprint(self) -> str:
+        """The hash that names these weights."""
+        return fingerprint(dict(self.network.named_parameters()))
 
     @torch.no_grad()
     def solve(self, questions: Sequence[str], max_new_tokens: int = 8) -> list[Solution]:
@@ -44,7 +50,9 @@ class Coconut:
         solutions: dict[int, Solution] = {}
         for rows in self.batches(prompts):
             state = loop.read(self.network, [prompts[row] for row in rows])
-            solutions.update(zip(rows, self.finish(state, max_new_tokens), strict=True))
+            solutions.update(
+                zip(rows, self.answer(*loop.think(self.network, state, self.latents), max_new_tokens), strict=True)
+            )
         return [solutions[row] for row in range(len(prompts))]
 
     def prompts(self, problems: Sequence[Problem], max_new_tokens: int) -> list[list[int]]:
@@ -71,12 +79,6 @@ class Coconut:
             yield order[:size]
             order = order[size:]
 
-    def finish(
-        self, state: loop.State, max_new_tokens: int, edit: loop.Edit | None = None, first: int = 1
-    ) -> list[Solution]:
-        """Run the loop from slot `first` on, then answer."""
-        return self.answer(*loop.think(self.network, state, self.latents, edit, first), max_new_tokens)
-
     def replay(self, state: loop.State, slots: loop.Slots, max_new_tokens: int) -> list[Solution]:
         """Answer from given vectors in the latent positions; nothing is fed back."""
         if slots.shape[1]:
@@ -100,3 +102,13 @@ class Coconut:
             _, mark, answer = self.vocabulary.decode(kept).rpartition("#")
             solutions.append(Solution(answer.replace(",", "").strip() if mark else "", kept, stop in ids, feedback))
         return solutions
+
+
+def blind_caveat(share: float) -> str:
+    """What every report on a model must add, if its training forced the answer through the slots."""
+    if not share:
+        return ""
+    return (
+        f" This model was taught to rely on its slots (blind_share={share:g}: for that share of its training, it "
+        "answered without seeing the question), so its results are no evidence about other Coconuts."
+    )

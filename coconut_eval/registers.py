@@ -10,6 +10,7 @@ what its register gives under the recipient's remaining operations.
 
 from functools import partial
 
+import numpy as np
 import torch
 
 from coconut_eval import checkpoints, loop
@@ -27,9 +28,10 @@ from rlt.runs.files import Row
 from rlt.runs.provenance import digest
 from rlt.runs.results import Report, Results, Section, select
 from rlt.runs.run import Run, execute
-from rlt.runs.weights import fingerprint
+from rlt.seeding import generator
 from rlt.settings import Recipe
 from rlt.tasks import Programs, Register
+from rlt.tasks.splits import split_of
 
 TASK = Register()
 LENGTH, OPERATIONS_PER_STEP = 8, 2
@@ -42,6 +44,8 @@ SIZE = Architecture(width=72, layers=2, heads=4, positions=32)
 INPUT_SCALE = 0.3
 FIRST_STAGE_SHARE = 0.28  # of the steps; the other stages share the rest equally
 ANSWER_TOKENS = 3
+SPLIT_BY_HASH = ("test", "test", "validation", "unused", *["train"] * 12)  # the same programs as the Huginn's
+DONOR_OFFERS = 128
 SUPERVISION = (
     f"The first stage is taught the register after every {OPERATIONS_PER_STEP} operations as text; each later stage "
     f"replaces one more of those values by {LATENTS_PER_STEP} latents, and the last is taught the answer alone."
@@ -52,21 +56,21 @@ def compare(settings: MatchedSettings) -> Results:
     seed = settings.seed
     later = int(settings.steps * (1 - FIRST_STAGE_SHARE) / TEXT_STEPS)
     curriculum = Curriculum((settings.steps - TEXT_STEPS * later, *[later] * TEXT_STEPS), LATENTS_PER_STEP)
-    programs = TASK.draw(settings.pairs, LENGTH, seed, "test")
+    programs, donors = held_out_pairs(settings.pairs, seed)
 
     def measure(run: Run) -> list[Row]:
         model = _untrained(seed)
         recipe = Recipe(batch_size=settings.batch_size, learning_rate=3e-3, weight_decay=0.1, validate_every=100)
-        held_out = as_problems(TASK.draw(256, LENGTH, seed, "validation"))
+        held_out = as_problems(draw_split("validation", 256, seed))
         draw = partial(_draw, settings.batch_size, seed)
         model, history = teach(model, curriculum, recipe, draw, held_out, run, settings.device)
-        checkpoints.save(model, run.folder, TASK.name)
-        run.hashes["weights"] = fingerprint(dict(model.network.named_parameters()))
+        checkpoints.save(model, run.folder, TASK.name, run.command)
+        run.hashes["weights"] = model.fingerprint()
         about = {
             "parameters": model.network.num_parameters(),
             "examples": settings.steps * settings.batch_size,
         }
-        return [{"kind": "training"} | about, *history, *disagree(model, programs, seed)]
+        return [{"kind": "training"} | about, *history, *disagree(model, programs, donors)]
 
     hashes = {"data": digest(programs.tolist())}
     return execute("coconut_eval.matched", settings, measure, analyse, label="coconut-matched", hashes=hashes)
@@ -86,23 +90,42 @@ def as_problems(programs: Programs) -> list[Problem]:
     ]
 
 
-def donors_for(recipients: Programs, prefix: int, seed: int) -> Programs:
-    """Each program with other first `prefix` operations, which leave another register and so another answer."""
-    spare = TASK.draw(2 * len(recipients) + 64, prefix, seed, "test donors")  # four in five will do
-    offers = iter(zip(spare, TASK.solve(spare)[:, -1], strict=True))
-    donors = recipients.copy()
-    for donor, own in zip(donors, TASK.solve(recipients)[:, prefix - 1], strict=True):
-        donor[:prefix] = next(operations for operations, register in offers if register != own)
-    return donors
+def draw_split(split: str, count: int, seed: int, *address: int | str) -> Programs:
+    """Programs whose hash puts them in `split`."""
+    ample = (2 * count + 64) * len(SPLIT_BY_HASH) // SPLIT_BY_HASH.count(split)
+    programs = TASK.draw(ample, LENGTH, seed, split, *address)
+    return programs[split_of(programs, SPLIT_BY_HASH) == split][:count]
+
+
+def held_out_pairs(count: int, seed: int) -> tuple[Programs, dict[int, Programs]]:
+    """Test programs and, for each prefix length, donors: test programs with another prefix and another answer."""
+    prefixes = range(OPERATIONS_PER_STEP, LENGTH + 1, OPERATIONS_PER_STEP)
+    found = []
+    for number, program in enumerate(draw_split("test", 2 * count + 16, seed)):
+        donors = [_donor(program, prefix, generator(seed, "donor", number, prefix)) for prefix in prefixes]
+        if all(map(len, donors)):  # a few programs have no test program among their 25 shortest variants
+            found.append(np.concatenate([program[None], *donors]))
+        if len(found) == count:
+            break
+    recipients, *by_prefix = np.stack(found, 1)
+    return recipients, dict(zip(prefixes, by_prefix, strict=True))
+
+
+def _donor(program: np.ndarray, prefix: int, rng: np.random.Generator) -> Programs:
+    """One row, or none."""
+    offers = np.tile(program, (DONOR_OFFERS, 1))
+    offers[:, :prefix] = TASK.sample(rng, DONOR_OFFERS, prefix)
+    offers = offers[TASK.solve(offers)[:, -1] != TASK.solve(program[None])[0, -1]]
+    return offers[split_of(offers, SPLIT_BY_HASH) == "test"][:1]
 
 
 @torch.no_grad()
-def disagree(model: Coconut, programs: Programs, seed: int) -> list[Row]:
+def disagree(model: Coconut, programs: Programs, by_prefix: dict[int, Programs]) -> list[Row]:
     recipients, own, correct = _solve(model, programs)
     trials: list[Row] = [{"kind": "answer", "pair": pair, "correct": hit} for pair, hit in enumerate(correct)]
     for step in range(model.latents):
         prefix = OPERATIONS_PER_STEP * (step // LATENTS_PER_STEP + 1)
-        donors, other, donor_correct = _solve(model, donors_for(programs, prefix, seed))
+        donors, other, donor_correct = _solve(model, by_prefix[prefix])
         if step == 0:
             for name, source in (("no swap changes nothing", own), ("both swaps reproduce the donor", other)):
                 trials.append(check_reproduces(name, _onward(model, 0, own, source, source)[0], source.states[-1]))
@@ -171,4 +194,4 @@ def _word(symbol: str) -> str:
 
 
 def _draw(size: int, seed: int, step: int) -> list[Problem]:
-    return as_problems(TASK.draw(size, LENGTH, seed, "train", step))
+    return as_problems(draw_split("train", size, seed, step))

@@ -4,9 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import snapshot_download
-
 from rlt.paths import shipped
+from rlt.runs.hub import download
 
 GSM = "connordilgren/gpt2-gsm8k-coconut"
 GPT2 = "openai-community/gpt2"
@@ -64,17 +63,6 @@ def locate(source: str | Path) -> tuple[Path, int | None]:
         if found := _weights_in(download(repository, [pattern, *beside]), (pattern,)):
             return found, published.latents if published and file == published.weights else None
     raise ValueError(f"The hub repository {repository} holds none of {', '.join(patterns)}.")
-
-
-def download(repository: str, patterns: list[str]) -> Path:
-    """The hub's cached folder for these files."""
-    try:
-        return Path(snapshot_download(repository, allow_patterns=patterns))
-    except OSError as error:  # the hub's HTTP and offline errors are all of this kind
-        raise ValueError(
-            f"{repository} is not a path here, and could not be fetched from the Hugging Face hub "
-            f"({type(error).__name__}). Check the name and the connection, or give a downloaded copy's path."
-        ) from error
 
 
 def _weights_in(folder: Path, patterns: tuple[str, ...]) -> Path | None:

@@ -21,7 +21,6 @@ from rlt.causal.lenses import LensFit
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
 from rlt.runs.run import Run
-from rlt.runs.weights import fingerprint
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Study:
 
     @cached_property
     def weights(self) -> str:
-        return fingerprint(dict(self.model.network.named_parameters()))
+        return self.model.fingerprint()
 
     @cached_property
     def problems(self) -> list[Problem]:

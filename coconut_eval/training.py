@@ -8,7 +8,7 @@ import numpy as np
 
 from coconut_eval import checkpoints, stories
 from coconut_eval.curriculum import Curriculum, teach
-from coconut_eval.model import Coconut
+from coconut_eval.model import Coconut, blind_caveat
 from coconut_eval.problems import Problem, as_number, read_problems
 from coconut_eval.settings import Architecture, TrainSettings
 from coconut_eval.tokens import word_vocabulary
@@ -19,7 +19,6 @@ from rlt.runs.files import Row
 from rlt.runs.provenance import digest
 from rlt.runs.results import Report, Results, Section, percent, select, without_kind
 from rlt.runs.run import Run, execute
-from rlt.runs.weights import fingerprint
 from rlt.seeding import derive, generator, seeded_torch
 
 VALIDATION_PROBLEMS = 256
@@ -41,7 +40,7 @@ def train(settings: TrainSettings) -> Results:
     hashes = {"data": digest([(one.question, one.steps, one.answer) for one in (*problems, *held_out)])}
     if settings.base:
         model = Coconut(*checkpoints.load_base(settings.base), settings.latents)
-        hashes["base"] = fingerprint(dict(model.network.named_parameters()))
+        hashes["base"] = model.fingerprint()
     else:
         model = untrained(stories.vocabulary(), settings.model, settings.latents, settings.seed)
     model.prompts(held_out, ANSWER_TOKENS)
@@ -50,8 +49,8 @@ def train(settings: TrainSettings) -> Results:
 
     def measure(run: Run) -> list[Row]:
         trained, history = teach(model, curriculum, settings.recipe, draw, held_out, run, settings.device)
-        checkpoints.save(trained, run.folder, task)
-        run.hashes["weights"] = fingerprint(dict(trained.network.named_parameters()))
+        checkpoints.save(trained, run.folder, task, run.command)
+        run.hashes["weights"] = trained.fingerprint()
         solutions = trained.solve([problem.question for problem in held_out], ANSWER_TOKENS)
         answers = [
             {"kind": "validation", "question": problem.question, "answer": solution.answer}
@@ -63,7 +62,7 @@ def train(settings: TrainSettings) -> Results:
             "latents": trained.latents,
             "gate": settings.gate,
         }
-        return [{"kind": "training"} | about, *history, *answers]
+        return [{"kind": "training", "blind_share": trained.blind_share} | about, *history, *answers]
 
     label = f"coconut-{task}"
     return execute(
@@ -95,6 +94,7 @@ def analyse(trials: list[Row]) -> Report:
         f"solves {in_words(accuracy)} validation problems, which "
         f"{'passes' if summary['passed_gate'] else 'misses'} the gate of {percent(about['gate'])}."
     )
+    finding += blind_caveat(about["blind_share"])
     text = "Greedy decoding by the final weights; answers compare as numbers."
     sections = [Section("Validation", text, tables={"validation": [accuracy]}), history_section(history)]
     return Report("Training a Coconut", finding, summary, sections)

@@ -12,7 +12,7 @@ from coconut_eval.model import Coconut
 from coconut_eval.pairs import Clean, conflict_pairs
 from coconut_eval.settings import Channel
 from coconut_eval.study import Study
-from rlt.causal.checks import check, largest_difference
+from rlt.causal.checks import check, largest_difference, worst_checks
 from rlt.causal.outcomes import OUTCOMES, intervention_table
 from rlt.causal.rates import in_words
 from rlt.runs import figures
@@ -39,13 +39,6 @@ def interchange(
 def check_reproduces(name: str, state: loop.State, expected: loop.State) -> Row:
     error = largest_difference(state.output, expected.output) / expected.output.abs().max().item()
     return check(f"{name} (relative, after the last latent)", error, TOLERANCE)
-
-
-def worst_checks(trials: list[Row]) -> list[Row]:
-    """The trials, with one row for each check in place of one for each batch."""
-    checks = group(select(trials, kind="check"), ["check"])
-    worst = [max(rows, key=lambda row: row["error"]) for _, rows in checks]
-    return [*(row for row in trials if row["kind"] != "check"), *worst]
 
 
 def measure(study: Study, run: Run) -> list[Row]:

@@ -15,12 +15,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from coconut_eval import loop
-from coconut_eval.experiments.conflict import NO_PAIR, check_reproduces, worst_checks
+from coconut_eval.experiments.conflict import NO_PAIR, check_reproduces
 from coconut_eval.experiments.lens import stability_section
 from coconut_eval.jacobians import Jacobians
 from coconut_eval.pairs import Clean, Pair, conflict_pairs
 from coconut_eval.stories import Split
 from coconut_eval.study import Study
+from rlt.causal.checks import worst_checks
 from rlt.causal.controls import matched_noise
 from rlt.causal.outcomes import difference_table, intervention_table
 from rlt.causal.rates import in_words, rate

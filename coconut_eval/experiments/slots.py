@@ -17,12 +17,13 @@ from itertools import combinations_with_replacement, product
 import numpy as np
 
 from coconut_eval import loop, stories
-from coconut_eval.experiments.conflict import NO_PAIR, check_reproduces, worst_checks
+from coconut_eval.experiments.conflict import NO_PAIR, check_reproduces
 from coconut_eval.pairs import Clean, Pair, choose_pair
 from coconut_eval.problems import as_number
 from coconut_eval.stories import ADDENDS, CHANGES, MULTIPLIERS, SUMS, Story
 from coconut_eval.study import Study
-from rlt.causal.outcomes import intervention_table
+from rlt.causal.checks import worst_checks
+from rlt.causal.outcomes import intervention_table, subsets
 from rlt.causal.rates import in_words, rate, rate_table
 from rlt.runs import figures
 from rlt.runs.files import Row
@@ -33,6 +34,7 @@ from rlt.seeding import generator
 CANDIDATES = {"sum": list(SUMS), "product": sorted({total * c for total, c in product(SUMS, MULTIPLIERS)})}
 PREDICTED = {"different": "donor", "crossed": "hybrid", "same": "recipient"}
 PERMUTATIONS = 999
+KEPT_SHARE = 0.9
 
 
 def pair_for(number: int, story: Story, value: str, kind: str, seed: int) -> Pair | None:
@@ -149,7 +151,7 @@ def _null_table(trials: list[Row]) -> list[Row]:
         if key["donor"] == "same":
             continue
         pairs = {row["pair"]: row for row in select(trials, kind="pair", **key)}
-        for subset, members in (("all", swaps), ("jointly_correct", select(swaps, jointly_correct=True))):
+        for subset, members in subsets(swaps):
             if runs := group(members, ["first", "last"]):
                 answers = [[row["answer"] for row in rows] for _, rows in runs]
                 found = permutation_null([pairs[row["pair"]] for row in runs[0][1]], answers)
@@ -158,10 +160,14 @@ def _null_table(trials: list[Row]) -> list[Row]:
     return table
 
 
-def _used_slot(null: list[Row]) -> Row | None:
-    """The single slot with the most hits among those that beat the null, at 5% over all the slots."""
+def used_slot(null: list[Row], kept: list[Row]) -> Row | None:
+    """The single slot with the most hybrids, of those that beat the null at 5% over all the slots.
+
+    A copy of an operand gives hybrids too, so a same-value donor must also leave the answer as it was (`kept`).
+    """
     single = [row for row in null if row["first"] == row["last"]]
-    beyond = [row for row in single if row["p_value"] * len(single) <= 0.05]
+    steady = {row["first"] for row in kept if row["first"] == row["last"] and (row["rate"] or 0) >= KEPT_SHARE}
+    beyond = [row for row in single if row["p_value"] * len(single) <= 0.05 and row["first"] in steady]
     return max(beyond, key=lambda row: row["rate"], default=None)
 
 
@@ -177,9 +183,10 @@ def analyse(trials: list[Row]) -> Report:
     summary: Row = {}
     for value in CANDIDATES:
         read = max(select(readable, value=value), key=lambda row: row["rate"])
-        used = _used_slot(select(null, value=value, donor="crossed", subset="jointly_correct"))
+        kept = select(table, value=value, donor="same", subset="jointly_correct", outcome="recipient")
+        used = used_slot(select(null, value=value, donor="crossed", subset="jointly_correct"), kept)
         summary |= {f"{value}_readable_slot": read["slot"], f"{value}_used_slot": used["first"] if used else None}
-        effect = "no single slot gives the hybrid answer more often than shuffled donors do"
+        effect = "no single slot both beats shuffled donors on hybrid answers and passes the same-value control"
         if used:
             effect = (
                 f"slot {used['first']} alone gives the hybrid answer most often, in {in_words(used)} against "

@@ -51,8 +51,8 @@ def wrong_values(problem: Problem, pool: Counter[str], rng: np.random.Generator)
 def ranks(logits: np.ndarray, spellings: np.ndarray) -> np.ndarray:
     """The better spelling's rank, from 1: logits [slots, vocab], tokens [values, 2] -> [slots, values]."""
     scores = logits[:, spellings].max(-1)
-    below = [np.searchsorted(np.sort(row), wanted, side="right") for row, wanted in zip(logits, scores, strict=True)]
-    return logits.shape[1] - np.array(below) + 1
+    below = [np.searchsorted(np.sort(row), wanted, side="left") for row, wanted in zip(logits, scores, strict=True)]
+    return logits.shape[1] - np.array(below)  # a tie counts against the token
 
 
 def measure(study: Study, run: Run) -> list[Row]:

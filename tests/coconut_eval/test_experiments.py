@@ -54,6 +54,7 @@ def test_a_report_is_a_function_of_its_trials(whole):
     stored = json.loads((whole.folder / "results.json").read_text())["tables"]
     assert analyse(trials).tables | {"checks": stored["checks"]} == stored
     assert {"accuracy", "interventions", "trace", "lens", "edits", "slot_swaps", "slot_null"} <= stored.keys()
+    assert "taught to rely on its slots" in whole.finding
     assert any("finite differences" in row["check"] for row in stored["checks"])
 
 
@@ -165,6 +166,15 @@ def test_the_null_tells_a_carried_value_from_a_disturbance():
     assert (kept["count"], kept["null_rate"]) == (0, 0)
 
 
+def test_a_slot_that_carries_an_operand_does_not_count_as_using_the_value():
+    null = [
+        {"first": slot, "last": slot, "rate": 1 / slot, "p_value": p} for slot, p in ((1, 0.001), (2, 0.001), (3, 0.04))
+    ]
+    kept = [{"first": slot, "last": slot, "rate": share} for slot, share in ((1, 0.1), (2, 1.0), (3, 1.0))]
+    assert slots.used_slot(null, kept)["first"] == 2
+    assert slots.used_slot(null, kept[::2]) is None
+
+
 def test_eligibility_follows_the_studys_rule(small):
     steps = ("<<2*8=16.00>>", "<<1+1=25>>", "<<9*9=81>>", "<<1+2=3>>")
     problem = Problem("From 1,250 at $25.00, in 2.16 days?", steps, "81.0")
@@ -179,6 +189,7 @@ def test_eligibility_follows_the_studys_rule(small):
 def test_a_rank_is_that_of_the_better_spelling():
     logits = np.array([[0.0, 5.0, 3.0, 4.0], [9.0, 1.0, 2.0, 3.0]])
     assert trace.ranks(logits, np.array([[0, 2], [1, 1]])).tolist() == [[3, 1], [1, 4]]
+    assert trace.ranks(np.zeros((1, 4)), np.array([[1, 1]])).tolist() == [[4]]
 
 
 def test_the_trace_reads_slots_without_a_second_norm(whole, small):

@@ -41,7 +41,7 @@ def gpt2_tokenizer():
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch, gpt2_tokenizer):
-    def snapshot_download(repository, allow_patterns):
+    def snapshot_download(repository, allow_patterns, revision):
         remote, local = tmp_path / "hub" / repository, tmp_path / "cache" / repository
         if not remote.is_dir():
             raise LocalEntryNotFoundError("offline")
@@ -56,7 +56,7 @@ def hub(tmp_path, monkeypatch, gpt2_tokenizer):
         (tmp_path / "hub" / name).mkdir(parents=True, exist_ok=True)
         return tmp_path / "hub" / name
 
-    monkeypatch.setattr(sources, "snapshot_download", snapshot_download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     monkeypatch.setitem(weights.GPT2_HEADS, (8, 2), 2)
     (folder(sources.GPT2) / "tokenizer.json").write_text(gpt2_tokenizer)
     return folder
@@ -172,17 +172,22 @@ def test_a_truncated_file_is_refused(tmp_path, raw, write, name):
         load(tmp_path / name, latents=6)
 
 
-@pytest.mark.parametrize(("source", "message"), [("smal", "no checkpoint 'smal'"), ("no/such", "could not be fetched")])
+@pytest.mark.parametrize(("source", "message"), [("smal", "no checkpoint 'smal'"), ("no/such", "did not serve it")])
 def test_an_unknown_source_is_named(source, message):
     with pytest.raises(ValueError, match=message):
         load(source)
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format": 2}, "format 2"), ({"model": "rlt"}, "not describe a Coconut")]
+    ("change", "message"),
+    [
+        ({"format": 2}, "format 2"),
+        ({"model": "rlt"}, "not describe a Coconut"),
+        ({"weights": "0"}, "does not hold the weights"),
+    ],
 )
 def test_our_own_folder_round_trips_and_is_versioned(tmp_path, tiny, change, message):
-    save(tiny, tmp_path / "run", "stories")
+    save(tiny, tmp_path / "run", "stories", "a command")
     again = load(tmp_path / "run")
     assert torch.equal(again.solve(["Ann has 3 pens."])[0].feedback, tiny.solve(["Ann has 3 pens."])[0].feedback)
     record = tmp_path / "run" / "model.json"

@@ -112,11 +112,16 @@ def test_an_epoch_shows_each_row_once():
 def test_register_programs_as_problems():
     (problem,) = registers.as_problems(torch.tensor([registers.TASK.parse("+3 neg +1 +4 +2 +2 neg neg")]).numpy())
     assert (problem.steps, problem.answer) == (("2;", "2;", "1;", "1;"), "1")
-    programs = registers.TASK.draw(256, 8, 0, "test")
-    for prefix in (2, 8):
-        donors = registers.donors_for(programs, prefix, 0)
+
+
+def test_register_pairs_share_a_suffix_and_are_never_trained_on():
+    programs, by_prefix = registers.held_out_pairs(256, 0)
+    trained = {row.tobytes() for row in registers.draw_split("train", 50_000, 0, 0)}
+    assert programs.shape == (256, 8) and list(by_prefix) == [2, 4, 6, 8]
+    for prefix, donors in by_prefix.items():
         assert (donors[:, prefix:] == programs[:, prefix:]).all()
         assert (registers.TASK.solve(donors)[:, -1] != registers.TASK.solve(programs)[:, -1]).all()
+        assert trained.isdisjoint(row.tobytes() for row in (*programs, *donors))
 
 
 def test_the_matched_run_has_the_comparisons_fields(tmp_path):
