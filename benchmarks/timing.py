@@ -31,6 +31,12 @@ def matmul_rate() -> float:
     return 2 * 2048**3 / min(best_of(lambda other=other: matrix @ other, 5) for other in (matrix, matrix.T))
 
 
+def onednn_rate() -> float:
+    """The same through oneDNN, which on some CPUs is twice as fast as torch's default."""
+    matrix = torch.randn(2048, 2048)
+    return 2 * 2048**3 / best_of(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""), 5)
+
+
 def compare(case: str, size: str, ours: Callable, baseline: str, theirs: Callable, flops: float | None = None) -> dict:
     """A row of the table. The two take turns, so that a slow moment of the machine does not favour either."""
     times = [(best_of(ours, 2), best_of(theirs, 2)) for _ in range(2)]

@@ -46,11 +46,11 @@ def analyse(trials: list[Row]) -> Report:
             columns=4,
         )
     text = (
-        "A step is a token for the RLT and the GRU, a latent slot for Coconut and a recurrence for Huginn. Curves "
-        f"are means, with the range, over seeds with at least {percent(GATE)} accuracy, on jointly correct pairs. "
-        "state_holds is the most steps for which the donor's state has given most answers at every distance, and "
-        "input_needs the fewest after which the donor's input does. The RLT's input is its encoder's view of the "
-        "prefix; a GRU has none."
+        "A step is a token for the RLT and the GRU, a latent slot for Coconut and a recurrence for Huginn. Curves are "
+        f"means, with the range, over seeds with at least {percent(GATE)} accuracy, on jointly correct pairs. A side "
+        "wins at a site if swapping it there gives most answers, and the winner has more sites. state_holds is the "
+        "most steps that a winning state lasted, and input_needs the fewest after which the input won. The RLT's "
+        "input is its encoder's view of the prefix; a GRU has none."
     )
     tables = {
         "matched": headline,
@@ -69,7 +69,7 @@ def analyse(trials: list[Row]) -> Report:
     summary = {
         f"{row['model']}/{key}": row[key] for row in headline for key in ("winner", "state_holds", "input_needs")
     }
-    return Report("State or input: which wins?", " ".join(map(_sentence, headline)), summary, sections, headline)
+    return Report("State or input: which wins?", "\n".join(map(_sentence, headline)), summary, sections, headline)
 
 
 def _is_conflict(row: Row) -> bool:
@@ -92,12 +92,8 @@ def _verdict(seeds: list[Row], table: list[Row]) -> Row:
         {row["remaining"]: row["mean_rate"] > 0.5 for row in select(table, condition=name, arm=arm) if row["seeds"]}
         for arm in TITLES
     )
-    holds = max((n for n in state if all(won for m, won in state.items() if m <= n)), default=None)
-    needs = min((n for n, won in given.items() if won), default=None)
-    winner = None  # decided at the greatest distance
-    if state:
-        by_state, by_input = state[max(state)], bool(given) and given[max(given)]
-        winner = "state" if by_state and not by_input else "input" if by_input and not by_state else "neither alone"
+    by_state, by_input = ([steps for steps, won in side.items() if won] for side in (state, given))
+    winner = "neither" if len(by_state) == len(by_input) else "state" if len(by_state) > len(by_input) else "input"
     return {
         "model": name,
         "parameters": seeds[0]["parameters"],
@@ -105,15 +101,18 @@ def _verdict(seeds: list[Row], table: list[Row]) -> Row:
         "seeds": len(seeds),
         "capable": sum(row["accuracy"] >= GATE for row in seeds),
         "accuracy_rate": fmean(row["accuracy"] for row in seeds),
-        "winner": winner,
-        "state_holds": holds,
-        "input_needs": needs,
-        "steps_tested": max(state, default=None),
+        "winner": winner if state else None,
+        "sites": len(state),
+        "state_wins": len(by_state),
+        "input_wins": len(by_input) if given else None,
+        "state_holds": max(by_state, default=None),
+        "input_needs": min(by_input, default=None),
     }
 
 
 def _sentence(row: Row) -> str:
     if row["winner"] is None:
         return f"{row['model']} fails the capability gate, so no conclusion is drawn."
-    holds = "gives most answers at no step" if row["state_holds"] is None else f"holds for {row['state_holds']}"
-    return f"{row['model']}: {row['winner']} wins after {row['steps_tested']} steps, and a transplanted state {holds}."
+    holds = f", up to {row['state_holds']} steps before the answer" if row["state_holds"] else ""
+    given = "it cannot reread its input" if row["input_wins"] is None else f"the input wins at {row['input_wins']}"
+    return f"{row['model']}: the state wins at {row['state_wins']} of {row['sites']} sites{holds}; {given}."

@@ -61,10 +61,11 @@ def test_the_matched_verdict():
         *model("carries", 1, [10, 10, 9], [0, 0, 1]),
         *model("rereads", 1, [8, 2, 0], [2, 8, 10]),
         *model("huginn", 1, [10, 10, 0], [0, 0, 10]),  # its step 0 is no conflict
+        *model("alternates", 1, [10, 0, 10], [0, 10, 0]),
         *model("fails", 0.5, [10, 10, 10], [0, 0, 0]),
     ]
     verdicts = [(row["winner"], row["state_holds"], row["input_needs"]) for row in matched.analyse(trials).headline]
-    assert verdicts == [("state", 3, None), ("input", 1, 2), ("state", 2, None), (None, None, None)]
+    assert verdicts == [("state", 3, None), ("input", 1, 2), ("state", 2, None), ("state", 3, 2), (None, None, None)]
 
 
 def test_a_study_resumes_and_reports_failures(tiny, tmp_path, monkeypatch):
