@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from statistics import geometric_mean
 
-from benchmarks.timing import matmul_rate, measure_group
+from benchmarks.timing import matmul_rate, measure_group, onednn_rate
 
 GROUPS = ("training", "inference", "mechanism", "commands", "coconut", "huginn")
 COLUMNS = ("Case", "Size", "Seconds", "Baseline", "Times as fast", "Share of matmul", "Peak GB")
@@ -26,9 +26,8 @@ def main(groups: list[str]) -> None:
     if unknown := set(groups) - set(GROUPS):
         sys.exit(f"error: there is no group {unknown.pop()!r}; choose from {', '.join(GROUPS)}")
     limit, published = matmul_rate(), []
-    print(
-        f"Large float32 `torch.matmul`: {limit / 1e9:.0f} GFLOP/s.\n\n| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|"
-    )
+    print(f"Large float32 `torch.matmul`: {limit / 1e9:.0f} GFLOP/s. Through oneDNN: {onednn_rate() / 1e9:.0f}.\n")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for group in groups:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             rows, peak = fresh.submit(measure_group, group).result()

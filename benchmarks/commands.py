@@ -1,21 +1,11 @@
 """Whole processes, start-up, W&B and report included."""
 
-import sys
 import tempfile
 
 from benchmarks.peer import NAME
-from benchmarks.timing import run_process
+from benchmarks.timing import command, process
 
 TEN_SEEDS = ("-m", "seed=range(10)", "hydra/launcher=joblib")
-
-
-def process(case: str, size: str, *arguments: str, env: dict[str, str] | None = None) -> dict:
-    seconds, peak = run_process([sys.executable, *arguments], env)
-    return {"case": case, "size": size, "seconds": seconds, "peak": peak}
-
-
-def command(module: str, size: str, *overrides: str, env: dict[str, str] | None = None) -> dict:
-    return process(f"`{module}`", size, "-m", module, *overrides, env=env)
 
 
 def beside(row: dict, name: str, baseline: dict, times: int = 1) -> dict:
@@ -42,4 +32,6 @@ def measure() -> list[dict]:
         command("rlt.probe", "102 programs", "fit_programs=102", "programs=51", "lens_programs=13"),
         command("rlt.probe", "1,024 programs"),
         command("rlt.trace", "16 tokens"),
+        command("coconut_eval", "19 pairs", "pairs=19", "lens.first=4", "lens.most=13", "edit.validation_pairs=6"),
+        command("coconut_eval", "192 pairs"),
     ]

@@ -1,13 +1,12 @@
 """Huginn's forward pass, sweep, Jacobians and command, each beside the plain way to get the same numbers."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
 import huginn_eval
-from benchmarks.timing import best_of, run_process
+from benchmarks.timing import best_of, command
 from huginn_eval import programs
 from huginn_eval.channels import CleanRun, intervene
 from huginn_eval.experiments.jacobians import summed
@@ -103,12 +102,5 @@ def measure() -> list[dict]:
         baseline = "site by site", partial(site_by_site, stack, ids)
         rows.append(row("huginn Jacobian lens", f"{count} prompts", product, baseline))
     for count in (25, 250):
-        seconds, _ = run_process([sys.executable, "-m", "huginn_eval", f"pairs={count}", "logger=none"])
-        command = {"case": "python -m huginn_eval", "size": f"{count} pairs", "seconds": seconds}
-        rows.append(command | dict.fromkeys(("baseline", "baseline_seconds", "flops")))
+        rows.append(command("huginn_eval", f"{count} pairs", f"pairs={count}"))
     return rows
-
-
-if __name__ == "__main__":
-    for found in measure():
-        print(found)

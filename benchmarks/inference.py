@@ -1,13 +1,12 @@
 """Inference beside the peer's, and its memory on long programs."""
 
-import sys
 from functools import partial
 
 import torch
 
 import rlt
 from benchmarks.peer import NAME, Peer
-from benchmarks.timing import compare, run_process
+from benchmarks.timing import command, compare
 from benchmarks.training import token_flops
 
 
@@ -20,8 +19,5 @@ def measure() -> list[dict]:
             compare("inference", f"{batch} x {length}", partial(ours, tokens), NAME, partial(theirs, tokens), flops)
         )
     for length in (410, 4096):
-        seconds, peak = run_process([sys.executable, "-m", "rlt.evaluate", "programs=256", f"lengths=[{length}]"])
-        rows.append(
-            {"case": "`rlt.evaluate`, long programs", "size": f"256 x {length}", "seconds": seconds, "peak": peak}
-        )
+        rows.append(command("rlt.evaluate", f"256 x {length}", "programs=256", f"lengths=[{length}]"))
     return rows

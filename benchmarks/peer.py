@@ -7,7 +7,6 @@ from rlt import checkpoint
 from rlt.commands import run
 from rlt.models.recurrent import Recurrent
 
-
 NAME = "RLT-pytorch"
 
 

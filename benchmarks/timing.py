@@ -4,6 +4,7 @@ import importlib
 import os
 import resource
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -64,3 +65,12 @@ def run_process(argv: Sequence[str], env: Mapping[str, str] | None = None) -> tu
             log.seek(0)
             raise RuntimeError(f"{' '.join(argv)} failed:\n{log.read()[-2000:]}")
     return seconds, usage.ru_maxrss * 1024  # Linux counts KiB
+
+
+def process(case: str, size: str, *arguments: str, env: dict[str, str] | None = None) -> dict:
+    seconds, peak = run_process([sys.executable, *arguments], env)
+    return {"case": case, "size": size, "seconds": seconds, "peak": peak}
+
+
+def command(module: str, size: str, *overrides: str, env: dict[str, str] | None = None) -> dict:
+    return process(f"`{module}`", size, "-m", module, *overrides, env=env)
