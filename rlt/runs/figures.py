@@ -17,6 +17,7 @@ from rlt.runs.results import group, percent
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+NARROWEST = 5.4  # inches; a lone panel needs room for its labels and legend
 MARKERS = "osD^vP<>"
 OUTCOME_COLOURS = {"recipient": PALETTE[0], "donor": PALETTE[1], "hybrid": PALETTE[2], "other": "#BBBBBB"}
 STYLE: Any = {
@@ -31,6 +32,13 @@ STYLE: Any = {
 }
 
 
+class NotebookFigure(Figure):
+    """A notebook shows only pyplot's figures by itself."""
+
+    def _repr_png_(self) -> bytes:
+        return render(self)["png"]
+
+
 @contextmanager
 def canvas(
     panels: int = 1, size: tuple[float, float] = (5.4, 3.3), columns: int = 3
@@ -39,7 +47,7 @@ def canvas(
     columns = min(panels, columns)
     lines = -(-panels // columns)
     with mpl.rc_context(STYLE):
-        figure = Figure(figsize=(size[0] * columns, size[1] * lines), layout="constrained")
+        figure = NotebookFigure(figsize=(max(NARROWEST, size[0] * columns), size[1] * lines), layout="constrained")
         yield figure, [figure.add_subplot(lines, columns, index + 1) for index in range(panels)]
 
 
