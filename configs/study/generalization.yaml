@@ -44,4 +44,7 @@ conditions:
     commands:
       - rlt.train task=mod5 model.encoder_window=null model.memory_window=null model.window=4
       - *swap
+      - rlt.evaluate programs=512 lengths=[39,63,127]
+      - rlt.evaluate programs=512 lengths=[39,63,127] +keep.encoder_memory=20
+      - rlt.evaluate programs=512 lengths=[39,63,127] +keep.encoder_kv=20
   s5_rlt: {task: s5, model: rlt, seeds: 1, commands: [rlt.train task=s5]}

@@ -1,5 +1,5 @@
 # @package _global_
-# With attention to earlier tokens, the model rereads short products and never learns to carry long ones.
+# With no attention to earlier tokens, the model must carry both the total and the open product.
 model:
   window: 1
   encoder_window: 1

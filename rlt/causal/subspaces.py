@@ -15,7 +15,8 @@ from torch import Tensor
 
 from rlt.seeding import generator
 
-LEARNING_RATE = 0.03
+LEARNING_RATE = 0.01
+REVIEWS = 4
 
 
 class Interchange(NamedTuple):
@@ -32,17 +33,28 @@ class Interchange(NamedTuple):
 
 
 def learn_subspace(batches: Sequence[Interchange], rank: int, steps: int) -> Float[Tensor, "width rank"]:
-    """The search starts from the directions in which donors differ most, since a random start may see no slope."""
+    """The basis that does best on these batches, among the start and a few points along the descent.
+
+    It starts from the directions in which donors differ most, since a random start may see no slope. Gradients
+    through a long recurrence are heavy-tailed, and can lead away from a good basis, so the last need not be best.
+    """
     differences = torch.cat([batch.donor - batch.recipient for batch in batches])
     directions = torch.linalg.eigh(differences.T @ differences).eigenvectors[:, -rank:].clone().requires_grad_()
-    optimizer = torch.optim.Adam([directions], LEARNING_RATE)
+    optimizer, candidates = torch.optim.Adam([directions], LEARNING_RATE), []
     with torch.enable_grad():
         for step, batch in enumerate(islice(cycle(batches), steps)):
+            basis = torch.linalg.qr(directions).Q
+            if step % -(-steps // REVIEWS) == 0:
+                candidates.append(basis.detach())
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)
-            loss = F.cross_entropy(batch.logits(torch.linalg.qr(directions).Q), batch.wanted)
-            (directions.grad,) = torch.autograd.grad(loss, directions)
+            (directions.grad,) = torch.autograd.grad(F.cross_entropy(batch.logits(basis), batch.wanted), directions)
             optimizer.step()
-    return torch.linalg.qr(directions.detach()).Q
+
+    @torch.no_grad()
+    def hits(basis: Tensor) -> int:
+        return sum(int((batch.logits(basis).argmax(1) == batch.wanted).sum()) for batch in batches)
+
+    return max([torch.linalg.qr(directions.detach()).Q, *candidates], key=hits)
 
 
 def random_subspaces(width: int, rank: int, trials: Iterable[int], seed: int) -> Float[Tensor, "batch width rank"]:
