@@ -115,4 +115,5 @@ def _sentence(row: Row) -> str:
         return f"{row['model']} fails the capability gate, so no conclusion is drawn."
     holds = f", up to {row['state_holds']} steps before the answer" if row["state_holds"] else ""
     given = "it cannot reread its input" if row["input_wins"] is None else f"the input wins at {row['input_wins']}"
-    return f"{row['model']}: the state wins at {row['state_wins']} of {row['sites']} sites{holds}; {given}."
+    seeds = f"{row['capable']} of {row['seeds']} seeds pass the gate"
+    return f"{row['model']} ({seeds}): the state wins at {row['state_wins']} of {row['sites']} sites{holds}; {given}."
