@@ -15,7 +15,7 @@ def analyse(trials: list[Row]) -> Report:
     headline = [
         max(members, key=lambda row: row["mean_rate"])
         for key, members in group(table, ["condition", "length", "arm"])
-        if key["arm"] in SHOWN
+        if key["arm"] in SHOWN and members[0]["seeds"]
     ]
     sentences = [
         f"{key['condition']} (capable seeds: {key['seeds']}): "

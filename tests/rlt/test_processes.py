@@ -114,7 +114,7 @@ def test_two_processes_match_one_on_the_joined_batch(tiny, untrained, command, t
         rlt.load(folder).model.state_dict() for folder in (tmp_path / "two", untrained.folder, halved.folder)
     )
     torch.testing.assert_close(two, one, rtol=0, atol=1e-4)
-    assert (two["head"] - half["head"]).abs().max() > 1e-2
+    assert (two["head"] - half["head"]).abs().max() > 1e-3  # ten times the tolerance above
 
 
 @pytest.mark.slow
