@@ -63,7 +63,7 @@ def _causes(trials: list[Row]) -> list[Section]:
         return []
     table = spread(tests, ["task", "kept", "length"])
     text = (
-        "An RLT trained with unlimited attention is tested with the older entries of one channel, or both, removed "
+        "An RLT trained with unlimited attention is tested with the older entries of one channel removed "
         "at every token. The weights do not change. Accuracy that stays the same rules that channel's growth out as "
         "the cause."
     )
