@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlt.runs.files import read_text
+
 MAX_FILE_BYTES = 500_000_000  # Coconut's 385k training rows take under 200 MB as JSON
 
 _NUMBER = re.compile(r"([+-]?)\$?([1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.(\d*))?", re.ASCII)
@@ -51,13 +53,7 @@ def read_problems(path: str | Path, numeric: bool = True) -> list[Problem]:
     path = Path(path).expanduser()
     if not path.is_file():
         raise ValueError(f"There is no file of problems at {path}.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{path.name} is over the limit of {MAX_FILE_BYTES // 10**6} MB. Split it.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ValueError(f"{path.name}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    text = read_text(path, MAX_FILE_BYTES)
 
     is_json = re.match(r'\s*(\[\s*[{\]]|\{\s*")', text)
     problems = []

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from huginn_eval.pairs import Pair, assign_splits
+from rlt.runs.files import read_text
 
 REQUIRED = ("recipient", "recipient_answer", "donor", "donor_answer")
 COLUMNS = (*REQUIRED, "kind", "split")
@@ -25,12 +26,7 @@ def read_pairs(path: str | Path) -> list[Pair]:
     path = Path(path).expanduser()
     if not path.is_file():
         raise ValueError(f"prompts={path} is not templates, register or a file")
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path.name} is larger than the limit of {MAX_BYTES // 10**6} MB")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path.name} is not UTF-8 text; save it as CSV UTF-8 or JSON Lines") from error
+    text = read_text(path, MAX_BYTES)
     try:
         return parse_pairs(text)
     except ValueError as error:

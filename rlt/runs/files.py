@@ -1,4 +1,4 @@
-"""Atomic writes, and the JSON forms of a run's files."""
+"""Atomic writes, the JSON forms of a run's files, and the text of a user's."""
 
 import json
 import os
@@ -41,6 +41,17 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
 
 def read_rows(path: Path) -> list[Row]:
     return [_parse(path, line) for line in path.read_bytes().splitlines() if line.strip()]
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """A user's file, without any byte-order mark."""
+    if path.stat().st_size > most_bytes:
+        raise ValueError(f"{path.name} is over the limit of {most_bytes // 10**6} MB. Split it.")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ValueError(f"{path.name}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
 
 
 def require_format(record: Any, path: Path) -> None:
