@@ -21,7 +21,7 @@ def analyse(trials: list[Row]) -> Report:
     table = intervention_table(swaps, SITE)
     baseline = rate_table(select(swaps, arm="identity"), ["length"], "recipient_correct")
     main = baseline[(len(baseline) - 1) // 2]
-    failure = gate_failure(about, main, about["gate"], main["length"])
+    failure = gate_failure(about, main)
     subset = "all" if failure else "jointly_correct"
     pairs = "all pairs" if failure else "the jointly correct pairs"
     sections = [

@@ -109,7 +109,7 @@ def analyse(trials: list[Row]) -> Report:
         + "".join(f", {percent(row['rate'])} from {row['channel']}" for row in others)
         + "."
     )
-    failure = gate_failure(about, baseline, about["gate"], baseline["length"])
+    failure = gate_failure(about, baseline)
     summary = {"baseline_accuracy": baseline["rate"], "gate": about["gate"], "passed_gate": not failure}
     summary |= {f"{lens}/{channel}": row["rate"] for (channel, lens), row in scores.items()}
     if searched := select(trials, kind="subspace"):

@@ -43,13 +43,13 @@ def require_channels(subject: Checkpoint, wanted: Iterable[str], known: list[str
         raise ValueError(f"{subject.name} has no channel {missing[0]!r}; it has {', '.join(known)}")
 
 
-def gate_failure(about: Row, accuracy: Row, gate: float, length: int) -> str | None:
+def gate_failure(about: Row, accuracy: Row) -> str | None:
     """The finding for a model that does not solve its task, or None for one that does."""
-    if accuracy["rate"] >= gate:
+    if accuracy["rate"] >= about["gate"]:
         return None
     return (
-        f"{about['checkpoint']} fails the capability gate of {percent(gate)}: at length {length} it solves "
-        f"{in_words(accuracy)} of its programs, so no conclusion is drawn."
+        f"{about['checkpoint']} fails the capability gate of {percent(about['gate'])}: at length "
+        f"{accuracy['length']} it solves {in_words(accuracy)} of its programs, so no conclusion is drawn."
     )
 
 

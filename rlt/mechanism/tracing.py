@@ -99,7 +99,7 @@ def analyse(trials: list[Row]) -> Report:
         f"later tokens. The answer goes from {last['decoded']} to {last['decoded_after']}; the prediction is "
         f"{last['exact_after']}."
     )
-    failure = gate_failure(about, baseline, about["gate"], baseline["length"])
+    failure = gate_failure(about, baseline)
     summary = {"followed": followed, "later_tokens": len(later), "passed_gate": not failure}
     summary |= {
         "answer": last["decoded"],
