@@ -10,9 +10,9 @@ from sklearn.preprocessing import StandardScaler
 import rlt
 from benchmarks.timing import compare
 from rlt.causal.probes import ITERATIONS, fit_probe
-from rlt.mechanism.interchange import choose_arms, interchange, state_after
-from rlt.mechanism.pairs import Pairs, draw_pairs
-from rlt.mechanism.readouts import fit_jacobians
+from rlt.mechanism.programs.interchange import choose_arms, interchange, state_after
+from rlt.mechanism.programs.pairs import Pairs, draw_pairs
+from rlt.mechanism.programs.readouts import fit_jacobians
 from rlt.tasks import Programs
 
 LENGTH = 16

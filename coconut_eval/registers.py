@@ -22,7 +22,7 @@ from coconut_eval.settings import Architecture, MatchedSettings
 from coconut_eval.training import history_section, untrained
 from rlt.causal.outcomes import intervention_table, outcome
 from rlt.causal.rates import in_words, rate
-from rlt.mechanism.pairs import Pairs, held_out_pairs
+from rlt.mechanism.programs.pairs import Pairs, held_out_pairs
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest

@@ -10,13 +10,13 @@ hydra:
 analyses:
   rlt_train: rlt.training.job:analyse
   rlt_evaluate: rlt.mechanism.accuracy:analyse
-  rlt_intervene: rlt.mechanism.intervention_report:analyse
-  rlt_probe: rlt.mechanism.probing:analyse
-  rlt_trace: rlt.mechanism.tracing:analyse
+  rlt_intervene: rlt.mechanism.programs.intervention_report:analyse
+  rlt_probe: rlt.mechanism.programs.probing:analyse
+  rlt_trace: rlt.mechanism.programs.tracing:analyse
   rlt_study: rlt.studies.runner:analyse
   coconut_eval: coconut_eval.evaluation:analyse
   coconut_eval_train: coconut_eval.training:analyse
   coconut_eval_matched: coconut_eval.registers:analyse
-  huginn_eval: huginn_eval.report:analyse
+  huginn_eval: rlt.mechanism.report:analyse
   huginn_eval_train: huginn_eval.training:analyse
   huginn_eval_matched: huginn_eval.comparison:analyse

@@ -1,23 +1,28 @@
 """`python -m huginn_eval.matched`: train at the RLT's size, then set the carried state against the input."""
 
+from dataclasses import replace
+
 import torch
 
 from huginn_eval import programs
-from huginn_eval.cases import encode
-from huginn_eval.experiments import baseline, headline, interchange
-from huginn_eval.experiments.bench import CONTROLS, Bench
+from huginn_eval.looped import LoopedHuginn
 from huginn_eval.model import Huginn
-from huginn_eval.settings import ARMS, MatchedSettings
-from huginn_eval.stack import Unrolled
-from huginn_eval.subject import Subject
-from huginn_eval.tokens import Prompter
+from huginn_eval.settings import MatchedSettings
 from huginn_eval.training import fit_and_save, history_section, require_room
 from rlt.causal.checks import worst_checks
+from rlt.causal.gate import gate_failure
 from rlt.causal.rates import in_words, rate
+from rlt.engine.cases import encode
+from rlt.engine.prompters import Tokenized
+from rlt.mechanism import baseline, swaps, verdict
+from rlt.mechanism.bench import Bench, state_labels
+from rlt.mechanism.settings import CONTROLS, ROLE_ARMS
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
 from rlt.runs.results import Report, Results, Section, select
 from rlt.runs.run import Run, execute
+from rlt.runs.trials import as_rows
+from rlt.settings import GATE
 
 SUPERVISION = (
     "The register's value is supervised after every operation, at a random depth, "
@@ -34,15 +39,19 @@ def compare(settings: MatchedSettings) -> Results:
 
     def measure(run: Run) -> list[Row]:
         model, trials = fit_and_save(settings, run)
-        subject = Subject("huginn", Unrolled(model, settings.recurrences), Prompter(programs.tokenizer()), model)
-        arms = [(name, ARMS[name]) for name in (*CONTROLS, *headline.WHOSE)]
+        looped = LoopedHuginn(model, settings.recurrences)
+        looped.prompter = Tokenized(programs.tokenizer())
+        arms = [(name, ROLE_ARMS.get(name)) for name in (*CONTROLS, *verdict.WHOSE)]
         for prefix, part in pairs.items():
-            bench = Bench(subject, run, BATCH_SIZE, f"prefix-{prefix}")
+            cases = [encode(pair, looped.prompter, settings.seed, None) for pair in part]
+            labels = state_labels(looped, [case.recipient for case in cases])
+            bench = Bench(looped, "huginn", run, BATCH_SIZE, labels, f"prefix-{prefix}")
             with torch.no_grad():
-                clean, cases = baseline.measure(bench, [encode(p, subject.prompter, settings.seed, None) for p in part])
-                for row in clean + interchange.measure(bench, cases, arms):
-                    is_check = row["kind"] == "check"
-                    trials.append(row if is_check else row | {"differs": prefix, "pair": f"{prefix}-{row['pair']}"})
+                clean, cases = baseline.measure(bench, cases)
+                for row in as_rows(clean) + swaps.measure(bench, cases, arms):
+                    if row["kind"] != "check":
+                        row.update(differs=prefix, pair=f"{prefix}-{row['pair']}")
+                    trials.append(row)
         return worst_checks(trials)
 
     hashes = {"pairs": digest([pair.key for part in pairs.values() for pair in part])}
@@ -54,22 +63,24 @@ def compare(settings: MatchedSettings) -> Results:
 def analyse(trials: list[Row]) -> Report:
     (about,), pairs = select(trials, kind="model"), select(trials, kind="pair")
     accuracy = rate(sum(row["recipient_correct"] + row["donor_correct"] for row in pairs), 2 * len(pairs))
-    verdict, numbers = headline.section(trials)
-    swaps = select(trials, kind="intervention")
+    conflict, numbers = verdict.section(trials)
+    if failure := gate_failure("This Huginn", accuracy, GATE):
+        conflict, numbers = replace(conflict, text=failure), dict.fromkeys(numbers)
+    swapped = select(trials, kind="intervention")
     # The matched study has one name, `input`, for the input channel of every model.
     table = [
         row | {"arm": "input" if row["arm"] == "injection" else row["arm"]}
-        for row in interchange.table(swaps, ["differs"] if "differs" in swaps[0] else [])
+        for row in swaps.table(swapped, ["differs"] if "differs" in swapped[0] else [])
     ]
     text = "`state` transplants the donor's state once; `input` gives the donor's injection from `step` on."
-    if "differs" in swaps[0]:  # in a run of format 1, it may not be: its pairs differ anywhere
+    if "differs" in swapped[0]:  # in a run of format 1, it may not be: its pairs differ anywhere
         text += " A pair differs in its first `differs` operations; the verdict above is over all of them."
     summary = {key: about[key] for key in ("parameters", "examples", "steps")} | numbers
     summary |= {"accuracy": accuracy["rate"], "supervision": SUPERVISION, "loop_steps": about["recurrences"]}
     sections = [
-        verdict,
+        conflict,
         Section("Interventions", text, tables={"interventions": table}),
         history_section(trials),
     ]
-    finding = f"Test accuracy is {in_words(accuracy)}. {verdict.text}"
-    return Report("Huginn in the matched comparison", finding, summary, sections, verdict.tables.get("memory", []))
+    finding = failure or f"Test accuracy is {in_words(accuracy)}. {conflict.text}"
+    return Report("Huginn in the matched comparison", finding, summary, sections, conflict.tables.get("memory", []))

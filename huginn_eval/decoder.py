@@ -1,44 +1,98 @@
-"""Any transformers decoder as a `Stack`, optionally with a damped loop over its middle layers.
+"""Any transformers decoder as a loop over its layers, optionally with damped repeats of the middle ones.
 
 Nothing here knows an architecture. The model's own forward pass runs with its layers stubbed out, which
 yields each layer's arguments (masks, rotations) and applies the model's own final norm and head. We then
 call the real layers one at a time. On construction the result is compared with the model's own logits.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from huginn_eval.model import wide_linear
+from huginn_eval.model import Hidden, wide_linear
 from huginn_eval.settings import DampedLoop
 from huginn_eval.sources import Source
-from huginn_eval.stack import Flow, resume
+from rlt.engine.looped import Activation, Channel, Inputs, Logits, Looped, Vectors
+from rlt.engine.rollouts import Rollout
 from rlt.runs.memory import require_room_to_load
 
 MIDDLE_LAYERS = 4  # looped by default
+SHAPES_KEPT = 8  # of a batch, with their masks and rotations
+STREAM = Channel("carried", axes="batch positions width")
+# The names that transformers gives to the projection that joins a layer's heads, and to its MLP.
+JOINING = re.compile(r"(.*\.)?\w*att\w*\.(o_proj|c_proj|out_proj|dense)")
+FEED_FORWARD = re.compile(r"mlp|feed_forward|ffn")
 
 
-class Decoder:
-    """Looped layers g run K times as x <- (1 - 1/K) x + g(x) / K; within a repeat the bypass is x."""
+class Stream(NamedTuple):
+    residual: Hidden
+    bypass: Hidden | None  # within a repeat: the residual that entered it
+
+
+class Decoder(Looped):
+    """A step is one layer. Looped layers g run K times, as x <- (1 - 1/K) x + g(x) / K."""
+
+    channels: Mapping[str, Channel] = {"residual": STREAM}
+    step_name = "layer"
 
     def __init__(self, model: Any, loop: DampedLoop | None = None) -> None:
-        self.model = model.requires_grad_(False).eval()
-        self.unembedding: Tensor = model.get_output_embeddings().weight
-        self.max_tokens: int | None = _context(model.config)
+        self.model = self.module = model.requires_grad_(False).eval()
+        self.max_tokens = _context(model.config)
         self.layers = _find_layers(model, model.config.get_text_config().num_hidden_layers)
+        self.activations = _activations(self.layers, model.config.get_text_config())
         self._extra_outputs: tuple[None, ...] | None = None  # of a layer that returns a tuple
+        self._arguments = lru_cache(SHAPES_KEPT)(self._arguments_for)
         self._plan(DampedLoop())
         self._check_against_own_logits()
         self._plan(loop or DampedLoop())
 
-    def start(self, input_ids: Int[Tensor, "batch time"], seeds: Sequence[int]) -> Flow:
+    def start(self, inputs: Inputs, seeds: Sequence[int]) -> Stream:
+        return Stream(self._calls(inputs)[0][0], None)
+
+    def steps(self, inputs: Inputs) -> int:
+        return len(self.order)
+
+    def step(self, state: Stream, inputs: Inputs, k: int) -> Stream:
+        x, bypass = state
+        layer = self.order[k]
+        if layer in self.looped[:1]:
+            bypass = x
+        args, kwargs = self._arguments(inputs.shape, inputs.device)[layer]
+        output = self.layers[layer](x, *args, **kwargs)
+        x = output if self._extra_outputs is None else output[0]
+        if layer in self.looped[-1:]:
+            assert bypass is not None
+            x, bypass = torch.lerp(bypass, x, 1 / self.repeats), None
+        return Stream(x, bypass)
+
+    def readout(self, state: Stream, inputs: Inputs) -> Logits:
+        return self.unembed(state.residual[:, -1])
+
+    def unembed(self, vectors: Vectors) -> Logits:
+        unread = torch.zeros(len(vectors), 1, dtype=torch.long, device=vectors.device)
+        with self._stubbed(lambda *_: vectors[:, None]):
+            return self._last_logits(unread)
+
+    def token_directions(self, tokens: Int[Tensor, " batch"], vectors: Vectors) -> Vectors:
+        return self.model.get_output_embeddings().weight[tokens]
+
+    def state_label(self, steps: int) -> str:
+        return self.labels[steps - 1]
+
+    def layer_label(self, step: int, layer: int) -> str:
+        return self.labels[step]
+
+    def _calls(self, inputs: Inputs) -> list[tuple[Tensor, tuple, dict]]:
+        """What the model's own forward pass gives to each layer, if no layer does anything."""
         calls = []
 
         def record(hidden: Tensor, args: tuple, kwargs: dict) -> Tensor:
@@ -46,31 +100,17 @@ class Decoder:
             return hidden
 
         with self._stubbed(record):
-            self.model.base_model(input_ids=input_ids, use_cache=False)
-        return Flow(calls[0][0], None, [(args, kwargs) for _, args, kwargs in calls])
+            self.model.base_model(input_ids=inputs, use_cache=False)
+        return calls
 
-    def advance(self, flow: Flow, site: int) -> Flow:
-        x, bypass, arguments = flow
-        layer = self.order[site]
-        if layer in self.looped[:1]:
-            bypass = x
-        args, kwargs = arguments[layer]
-        output = self.layers[layer](x, *args, **kwargs)
-        x = output if self._extra_outputs is None else output[0]
-        if layer in self.looped[-1:]:
-            assert bypass is not None
-            x, bypass = torch.lerp(bypass, x, 1 / self.repeats), None
-        return Flow(x, bypass, arguments)
+    def _arguments_for(self, shape: torch.Size, device: torch.device) -> list[tuple[tuple, dict]]:
+        """They are found without the tokens, which so reach the layers by the residual alone."""
+        return [(args, kwargs) for _, args, kwargs in self._calls(torch.ones(shape, dtype=torch.long, device=device))]
 
-    def unembed(self, residual: Float[Tensor, "batch width"]) -> Float[Tensor, "batch vocab"]:
-        unread = torch.zeros(len(residual), 1, dtype=torch.long, device=residual.device)
-        with self._stubbed(lambda *_: residual[:, None]):
-            return self._last_logits(unread)
-
-    def own_logits(self, input_ids: Int[Tensor, "batch time"], seeds: Sequence[int]) -> Float[Tensor, "batch vocab"]:
+    def own_logits(self, inputs: Inputs, seeds: Sequence[int]) -> Logits:
         """A loop of ours is not in the model's forward pass, so its last layer's hook adds the other repeats."""
         if self.repeats == 1:
-            return self._last_logits(input_ids)
+            return self._last_logits(inputs)
         entering, calls = [], {}
 
         def note(layer: nn.Module, args: tuple, kwargs: dict) -> None:
@@ -91,9 +131,9 @@ class Decoder:
             for index in self.looped:
                 hooks.enter_context(self.layers[index].register_forward_pre_hook(note, with_kwargs=True))
             hooks.enter_context(self.layers[self.looped[-1]].register_forward_hook(repeat))
-            return self._last_logits(input_ids)
+            return self._last_logits(inputs)
 
-    def _last_logits(self, input_ids: Int[Tensor, "batch time"]) -> Float[Tensor, "batch vocab"]:
+    def _last_logits(self, input_ids: Inputs) -> Logits:
         head = self.model.get_output_embeddings()
         head.forward = lambda x: wide_linear(x[:, -1:], head.weight, head.bias)
         try:
@@ -110,8 +150,8 @@ class Decoder:
             *((layer, "") for layer in range(self.looped.stop, count)),
         ]
         self.order = [layer for layer, _ in plan]
-        self.sites: Sequence[str] = [f"{prefix}layer.{layer}" for layer, prefix in plan]
-        self.lens_sites: Sequence[int] = range(len(plan))
+        self.labels = [f"{prefix}layer.{layer}" for layer, prefix in plan]
+        self.channels = {"residual": STREAM, "bypass": STREAM} if self.looped else Decoder.channels
 
     @contextmanager
     def _stubbed(self, stand_in: Callable[[Tensor, tuple, dict], Tensor]) -> Iterator[None]:
@@ -128,17 +168,17 @@ class Decoder:
                 del layer.forward
 
     def _check_against_own_logits(self) -> None:
-        ids = torch.tensor([[1, 2, 3], [1, 2, 4]], device=self.unembedding.device)
+        ids = torch.tensor([[1, 2, 3], [1, 2, 4]], device=self.device)
         outputs: list[Any] = []
         with self.layers[0].register_forward_hook(lambda _layer, _args, output: outputs.append(output)):
             logits = self.model(input_ids=ids, use_cache=False).logits.float()
         own = logits[:, -1]
-        rounding = max(1e-4, 4 * torch.finfo(self.unembedding.dtype).eps) * own.abs().max()
+        rounding = max(1e-4, 4 * torch.finfo(self.dtype).eps) * own.abs().max()
         if not (logits[0, :-1] - logits[1, :-1]).abs().max() <= rounding:
             raise ValueError(f"{type(self.model).__name__} is no causal decoder: a token sees later ones")
         if not isinstance(outputs[0], Tensor):
             self._extra_outputs = (None,) * (len(outputs[0]) - 1)
-        ours = resume(self, self.start(ids, []), -1)
+        ours = Rollout(self, ids).logits()
         if not (ours - own).abs().max() <= rounding:
             raise ValueError(
                 f"{type(self.model).__name__} is not one residual stream through a row of layers: "
@@ -157,7 +197,9 @@ def inspect(source: Source, loop: DampedLoop, dtype: torch.dtype, device: torch.
     config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    _find_layers(skeleton, config.get_text_config().num_hidden_layers)
+    layers = _find_layers(skeleton, config.get_text_config().num_hidden_layers)
+    if {getattr(module, "is_causal", None) for module in layers.modules()} - {None} == {False}:
+        raise ValueError(f"{type(skeleton).__name__} is no causal decoder: a token sees later ones")
     _looped_layers(loop, config.get_text_config().num_hidden_layers)
     require_room_to_load(source.name, skeleton, dtype, device)
     if not source.hub_id:
@@ -186,6 +228,19 @@ def load(source: Source, loop: DampedLoop, dtype: torch.dtype, device: torch.dev
     if faulty := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise ValueError(f"{len(faulty)} tensors of {source.name} are missing or misshapen, first {faulty[0]}")
     return Decoder(model.to(device), loop)
+
+
+def _activations(layers: nn.ModuleList, config: Any) -> dict[str, Activation]:
+    """Those for which every layer has exactly one module of a known name."""
+
+    def modules(pattern: re.Pattern) -> list[nn.Module]:
+        found = [[one for name, one in layer.named_modules() if pattern.fullmatch(name)] for layer in layers]
+        return [one[0] for one in found] if all(len(one) == 1 for one in found) else []
+
+    heads = getattr(config, "num_attention_heads", None)
+    attention = Activation(modules(JOINING), "input", axes="batch positions (heads width)", heads=heads)
+    mlp = Activation(modules(FEED_FORWARD), axes="batch positions width")
+    return {name: one for name, one in (("attention", attention), ("mlp", mlp)) if one.modules}
 
 
 def _context(config: Any) -> int | None:

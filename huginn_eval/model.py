@@ -169,12 +169,16 @@ class Huginn(nn.Module):
     def unembed(self, x: Float[Tensor, "... width"]) -> Float[Tensor, "... vocab"]:
         return wide_linear(self.ln_f(x), self.wte.weight)
 
-    def readout(self, state: Hidden, context: Context, last_only: bool = False) -> Float[Tensor, "batch time vocab"]:
-        """The logits if the loop stops at `state`; with `last_only`, those of the last position alone."""
+    def after_loop(self, state: Hidden, context: Context, last_only: bool = False) -> Hidden:
+        """The coda's output; with `last_only`, that of the last position alone."""
         x = self.ln_f(state)
         for index, block in enumerate(self.coda, 1):
             x = block(x, context, last_only and index == len(self.coda))
-        return self.unembed(x)
+        return x
+
+    def readout(self, state: Hidden, context: Context, last_only: bool = False) -> Float[Tensor, "batch time vocab"]:
+        """The logits if the loop stops at `state`."""
+        return self.unembed(self.after_loop(state, context, last_only))
 
     def forward(
         self,

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import Tensor
 
 from rlt.engine.pairs import Pair
-from rlt.mechanism.pairs import held_out_pairs
+from rlt.mechanism.programs.pairs import held_out_pairs
 from rlt.seeding import generator
 from rlt.tasks import Programs, Register
 from rlt.tasks.splits import SPLIT_BY_HASH, split_of

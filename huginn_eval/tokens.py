@@ -1,48 +1,12 @@
-"""Text to tokens and back, with exactly one start token."""
+"""A model's tokenizer and chat template, from its files."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer
 
 from huginn_eval.sources import Source
-
-
-class Prompter:
-    """`chat` wraps a prompt as a user's turn; without it a prompt is plain text to be continued."""
-
-    def __init__(self, tokenizer: Tokenizer, chat: Callable[[str], str] | None = None) -> None:
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        self.tokenizer, self.chat = tokenizer, chat
-        self.stop = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-        self.whole_words = isinstance(tokenizer.model, models.WordLevel)  # no token extends another
-        unknown = getattr(tokenizer.model, "unk_token", None)
-        self._unknown = tokenizer.token_to_id(unknown) if unknown and self.whole_words else None
-        probe = tokenizer.encode("0")
-        self._start = probe.ids[: probe.special_tokens_mask.index(0)]
-
-    def prompt(self, text: str) -> list[int]:
-        ids = self._encode(self.chat(text) if self.chat else text)
-        return ids if self.chat or ids[: len(self._start)] == self._start else self._start + ids
-
-    def continuation(self, prompt: str, text: str) -> list[int]:
-        """The tokens of `text` as it would follow `prompt`."""
-        if self.chat or self.whole_words:
-            return self._encode(text)
-        before, joined = self._encode(prompt), self._encode(prompt + text)
-        return joined[len(before) :] if joined[: len(before)] == before else self._encode(text)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), skip_special_tokens=True)
-
-    def _encode(self, text: str) -> list[int]:
-        encoding = self.tokenizer.encode(text, add_special_tokens=False)
-        if self._unknown in encoding.ids:
-            start, end = encoding.offsets[encoding.ids.index(self._unknown)]
-            raise ValueError(f"the model's vocabulary has no word {text[start:end]!r}, in {text!r}")
-        return encoding.ids
+from rlt.engine.prompters import Prompter, Tokenized
 
 
 def huginn_prompter(source: Source, chat: bool, system: str | None = None) -> Prompter:
@@ -53,7 +17,7 @@ def huginn_prompter(source: Source, chat: bool, system: str | None = None) -> Pr
 
         return _from_transformers(PreTrainedTokenizerFast.from_pretrained(source.folder), source, chat, system)
     try:
-        return Prompter(Tokenizer.from_file(str(source.folder / "tokenizer.json")))
+        return Tokenized(Tokenizer.from_file(str(source.folder / "tokenizer.json")))
     except Exception as error:  # the library raises nothing narrower
         raise ValueError(f"tokenizer.json of {source.name} cannot be read: {error}") from error
 
@@ -85,4 +49,4 @@ def _from_transformers(tokenizer: Any, source: Source, chat: bool, system: str |
         if not is_shown:
             raise ValueError(f"the chat template of {source.name} takes no system prompt; put it in each prompt")
 
-    return Prompter(tokenizer.backend_tokenizer, as_turn if chat else None)
+    return Tokenized(tokenizer.backend_tokenizer, as_turn if chat else None)

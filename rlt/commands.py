@@ -13,8 +13,8 @@ COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "train": (options.TrainSettings, "rlt.training.job:train"),
     "evaluate": (options.EvaluateSettings, "rlt.mechanism.accuracy:evaluate"),
     "intervene": (options.InterveneSettings, "rlt.mechanism.intervention:intervene"),
-    "probe": (options.ProbeSettings, "rlt.mechanism.probing:probe"),
-    "trace": (options.TraceSettings, "rlt.mechanism.tracing:trace"),
+    "probe": (options.ProbeSettings, "rlt.mechanism.programs.probing:probe"),
+    "trace": (options.TraceSettings, "rlt.mechanism.programs.tracing:trace"),
     "study": (options.StudySettings, "rlt.studies.runner:study"),
     "report": (options.ReportSettings, "rlt.report:report"),
 }

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from rlt.settings import LARGEST, Count, Recipe, RunSettings, Settings, Share
+from rlt.settings import GATE, LARGEST, Count, Narrowed, Recipe, RunSettings, Settings, Share
 
 LONGEST = 16_384  # tokens in a program; attention makes time grow with its square
 MOST_PROGRAMS = 1_000_000
@@ -114,11 +114,11 @@ class EvaluateSettings(ExperimentSettings):
     keep: dict[Literal["encoder_kv", "encoder_memory"], Count] = Field(default_factory=dict)  # newest entries
 
 
-class Arm(Settings):
-    """The channels that an arm replaces at the site, and what it puts there."""
+class Arm(Narrowed):
+    """The channels or activations that an arm replaces at the site, and what it puts there."""
 
     channels: tuple[str, ...]
-    source: Literal["donor", "same_register", "mean", "noise"] = "donor"
+    source: Literal["donor", "same_register", "mean", "noise", "zero"] = "donor"
 
 
 class InterveneSettings(ExperimentSettings):
@@ -131,7 +131,7 @@ class InterveneSettings(ExperimentSettings):
     controls: bool = True  # same-register donors, the mean and noise, at the middle length
     sweep: bool = True  # every channel at every position, at the middle length
     sweep_pairs: Annotated[int, Field(ge=1, le=10_000)] = 128
-    gate: Share = 0.95  # below this accuracy at a length, no conclusion is drawn there
+    gate: Share = GATE  # below this accuracy at a length, no conclusion is drawn there
 
 
 class ProbeSettings(ExperimentSettings):
@@ -142,7 +142,7 @@ class ProbeSettings(ExperimentSettings):
     lens_programs: Annotated[int, Field(ge=0, le=4096)] = 128  # 0: no lenses
     ranks: tuple[Count, ...] = (1, 2, 3, 4, 8)  # of the subspaces to search; empty: no search
     subspace_steps: Count = 100
-    gate: Share = 0.95
+    gate: Share = GATE
 
 
 class TraceSettings(ExperimentSettings):
@@ -150,7 +150,7 @@ class TraceSettings(ExperimentSettings):
     step: Length | None = None  # the value is written after this many tokens; none: the midpoint
     value: str | None = None  # none: any value but the true one
     channel: str = "output_state"
-    gate: Share = 0.95
+    gate: Share = GATE
 
 
 class Condition(Settings):

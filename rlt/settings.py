@@ -8,6 +8,9 @@ LARGEST = 10**18  # of any count, so that it fits in 64 bits
 
 Count = Annotated[int, Field(ge=1, le=LARGEST)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Index = Annotated[int, Field(ge=0, le=LARGEST)]
+
+GATE = 0.95  # the share of its clean prompts that any model must solve, for a conclusion to be drawn
 
 
 class Settings(BaseModel):
@@ -16,6 +19,15 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
     )
+
+
+class Narrowed(Settings):
+    """The part of its sites that an arm changes, counted from 0; by default, all. Position -1 is the last."""
+
+    layers: tuple[Index, ...] | None = Field(None, min_length=1)
+    heads: tuple[Index, ...] | None = Field(None, min_length=1)
+    positions: tuple[Annotated[int, Field(ge=-LARGEST, le=LARGEST)], ...] | None = Field(None, min_length=1)
+    parts: tuple[Literal["keys", "values"], ...] | None = Field(None, min_length=1)
 
 
 class RunSettings(Settings):

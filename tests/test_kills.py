@@ -23,7 +23,13 @@ COMMANDS = {
     "huginn_eval": ["experiment=state", "pairs=32", "batch_size=8", "recurrences=4"],
 }
 # Forked from a server that has made these imports, a run starts at once, so the kills land in its work.
-PRELOAD = ["rlt.training.loop", "rlt.mechanism.probing", "coconut_eval.training", "huginn_eval.training", "numba"]
+PRELOAD = [
+    "rlt.training.loop",
+    "rlt.mechanism.programs.probing",
+    "coconut_eval.training",
+    "huginn_eval.training",
+    "numba",
+]
 
 
 def results(folder):

@@ -12,7 +12,7 @@ from coconut_eval.training import train as train_coconut
 from huginn_eval import settings as huginn
 from huginn_eval.training import train as train_huginn
 from rlt import checkpoint
-from rlt.mechanism.subject import require_room_to_run
+from rlt.mechanism.programs.subject import require_room_to_run
 from rlt.models.footprint import layer_parameters
 from rlt.models.recurrent import Recurrent
 from rlt.runs import memory

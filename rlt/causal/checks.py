@@ -3,10 +3,15 @@
 from collections.abc import Hashable, Iterable
 from itertools import combinations
 
+import torch
 from torch import Tensor
 
 from rlt.runs.files import Row
 from rlt.runs.results import group, select
+
+# What the order of sums may change, as a share of the largest value: in float32 or wider, and in 16 bits.
+ROUNDING, COARSE_ROUNDING = 2e-5, 2e-2
+SMALLEST_SIZE = 10.0  # small logits are differences of larger numbers, and have their rounding
 
 
 def check(name: str, error: float, tolerance: float) -> Row:
@@ -14,6 +19,13 @@ def check(name: str, error: float, tolerance: float) -> Row:
     if not error <= tolerance:  # NaN fails too
         raise ValueError(f"the check '{name}' failed: the error is {error:.3g}, and may be {tolerance:.3g}")
     return {"kind": "check", "check": name, "error": float(error), "tolerance": float(tolerance)}
+
+
+def check_same(name: str, found: Tensor, expected: Tensor, dtype: torch.dtype) -> Row:
+    """The one rule for two ways to compute the same logits or vectors, in a model whose weights are of `dtype`."""
+    size = max(SMALLEST_SIZE, expected.abs().nan_to_num(0, 0).max().item())
+    share = ROUNDING if torch.finfo(dtype).bits >= 32 else COARSE_ROUNDING
+    return check(name, largest_difference(found, expected), share * size)
 
 
 def worst_checks(trials: list[Row]) -> list[Row]:

@@ -3,6 +3,7 @@
 The model is frozen. Only an orthonormal basis is trained, by gradient descent through the rest of the run.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
@@ -22,14 +23,9 @@ REVIEWS = 4
 class Interchange(NamedTuple):
     """A batch of pairs at one site."""
 
-    recipient: Float[Tensor, "batch width"]
-    donor: Float[Tensor, "batch width"]
-    onward: Callable[[Tensor], Float[Tensor, "batch classes"]]  # the rest of the recipient's run
-    wanted: Int[Tensor, " batch"]  # the donor's answer
-
-    def logits(self, basis: Float[Tensor, "*batch width rank"]) -> Float[Tensor, "batch classes"]:
-        """The answer when the recipient takes the donor's value within the subspace, and keeps the rest."""
-        return self.onward(self.recipient + ((self.donor - self.recipient)[:, None] @ basis @ basis.mT)[:, 0])
+    differences: Float[Tensor, "batch width"]  # the donor's value less the recipient's
+    logits: Callable[[Tensor], Float[Tensor, "batch classes"]]  # when the span of a basis is the donor's
+    wanted: Int[Tensor, " batch"]
 
 
 def learn_subspace(batches: Sequence[Interchange], rank: int, steps: int) -> Float[Tensor, "width rank"]:
@@ -38,13 +34,13 @@ def learn_subspace(batches: Sequence[Interchange], rank: int, steps: int) -> Flo
     It starts from the directions in which donors differ most, since a random start may see no slope. Gradients
     through a long recurrence are heavy-tailed, and can lead away from a good basis, so the last need not be best.
     """
-    differences = torch.cat([batch.donor - batch.recipient for batch in batches])
+    differences = torch.cat([batch.differences for batch in batches])
     directions = torch.linalg.eigh(differences.T @ differences).eigenvectors[:, -rank:].clone().requires_grad_()
     optimizer, candidates = torch.optim.Adam([directions], LEARNING_RATE), []
     with torch.enable_grad():
         for step, batch in enumerate(islice(cycle(batches), steps)):
             basis = torch.linalg.qr(directions).Q
-            if step % -(-steps // REVIEWS) == 0:
+            if step % math.ceil(steps / REVIEWS) == 0:
                 candidates.append(basis.detach())
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)
             (directions.grad,) = torch.autograd.grad(F.cross_entropy(batch.logits(basis), batch.wanted), directions)

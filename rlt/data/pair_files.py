@@ -14,7 +14,7 @@ from rlt.engine.pairs import Pair, assign_groups, assign_splits
 from rlt.runs.files import read_text
 
 REQUIRED = ("recipient", "recipient_answer", "donor", "donor_answer")
-COLUMNS = (*REQUIRED, "kind", "split", "group")
+COLUMNS = (*REQUIRED, "kind", "split", "group", "recipient_label", "donor_label")
 ANSWERS = ("recipient_answer", "donor_answer")
 MAX_BYTES, MAX_PAIRS, MAX_ANSWER = 20_000_000, 10_000, 100  # the last in characters
 TITLE_ROWS = 20  # how far down the header may be
@@ -23,10 +23,10 @@ Record = tuple[int, dict[str, Any]]  # a line number, and values by column
 
 
 def read_pairs(path: str | Path) -> list[Pair]:
-    """Columns `recipient`, `recipient_answer`, `donor`, `donor_answer`, and optionally `kind`, `split` and `group`."""
+    """The file has the `REQUIRED` columns, and may have the other `COLUMNS`."""
     path = Path(path).expanduser()
     if not path.is_file():
-        raise ValueError(f"prompts={path} is not templates, register or a file")
+        raise ValueError(f"prompts={path} is neither a file nor the name of a set of prompts")
     text = read_text(path, MAX_BYTES)
     try:
         return parse_pairs(text)
@@ -55,6 +55,9 @@ def parse_pairs(text: str) -> list[Pair]:
             raise ValueError(f"line {line} repeats the prompts of line {lines[pair.key]}, and would count twice")
         pairs.append(pair)
         lines[pair.key] = line
+    labelled = [pair.recipient_label is not None for pair in pairs]
+    if any(labelled) and not all(labelled):
+        raise ValueError(f"line {lines[pairs[labelled.index(False)].key]} has no labels, and other lines have")
     pairs = assign_groups(pairs)
     return pairs if has_splits else assign_splits(pairs)
 
@@ -69,8 +72,8 @@ def _pair(record: dict[str, Any], has_splits: bool) -> Pair:
             raise ValueError(f"{name} is {json.dumps(value)}, not text or a number")
         if name.endswith("_answer") and len(value) > MAX_ANSWER:
             raise ValueError(f"{name} is longer than the limit of {MAX_ANSWER} characters")
-    labels = {name: values[name].strip().lower() for name in ("kind", "split") if name in values}
-    return Pair(**values | labels)
+    lowered = {name: values[name].strip().lower() for name in ("kind", "split") if name in values}
+    return Pair(**values | lowered)
 
 
 def _column(heading: str) -> str:

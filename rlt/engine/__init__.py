@@ -1,1 +1,1 @@
-"""What experiments on any model share: pairs of prompts, and the one judge of answers."""
+"""Where models and experiments meet: the protocol, sites, arms, the one function that runs an arm, and answers."""

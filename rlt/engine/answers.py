@@ -49,6 +49,11 @@ def same_answer(written: str, expected: str) -> bool:
     return plainest(written) == plainest(expected)
 
 
+def whose(written: str, answers: Mapping[str, str]) -> str:
+    """The key of the answer that a model wrote whole, or "other"."""
+    return next((key for key, answer in answers.items() if same_answer(written, answer)), "other")
+
+
 def judge(text: str, answers: Mapping[str, str], finished: bool) -> str | None:
     """The key of the answer that running text starts with, "other", or None if the next token may still decide.
 

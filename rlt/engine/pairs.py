@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from hashlib import sha256
 
 from scipy.cluster.hierarchy import DisjointSet
+from toolz import groupby
 
-from rlt.engine.answers import same_answer
+from rlt.engine.answers import plainest, same_answer
 
 SPLITS = ("calibration", "validation", "test")
 SPLIT_CYCLE = ("calibration", "validation", "validation", *["test"] * 7)
+HELD_OUT = 128  # the most pairs that a run takes from the calibration split, and from the validation split
 MIN_GROUPS = 2 * len(SPLIT_CYCLE)  # with fewer, every pair is needed for the test
 
 
@@ -23,6 +26,8 @@ class Pair:
     kind: str = "own"
     split: str = "test"
     group: str | None = None  # pairs of one group are alike, so they count for less than as many unrelated ones
+    recipient_label: str | None = None  # what probes read and subspaces move; by default, the answers
+    donor_label: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("recipient", "recipient_answer", "donor", "donor_answer"):
@@ -36,6 +41,8 @@ class Pair:
             raise ValueError(f"recipient and donor are the same prompt, {self.recipient!r}")
         if same_answer(self.recipient_answer, self.donor_answer):
             raise ValueError(f"both answers are {self.recipient_answer!r}, so no outcome could tell them apart")
+        if (self.recipient_label is None) != (self.donor_label is None):
+            raise ValueError("give both recipient_label and donor_label, or neither")
         if self.split not in SPLITS:
             raise ValueError(f"split is {self.split!r}, not one of {', '.join(SPLITS)}")
 
@@ -44,6 +51,15 @@ class Pair:
         return {"recipient": self.recipient_answer, "donor": self.donor_answer}
 
     @property
+    def prompts(self) -> dict[str, str]:
+        return {"recipient": self.recipient, "donor": self.donor}
+
+    @property
+    def labels(self) -> dict[str, str]:
+        given = {"recipient": self.recipient_label, "donor": self.donor_label}
+        return {side: plainest(label or self.answers[side]) for side, label in given.items()}
+
+    @cached_property
     def key(self) -> str:
         """Names the pair by its prompts, so its trials do not depend on its place in a file."""
         return sha256(repr((self.recipient, self.donor)).encode()).hexdigest()[:12]
@@ -67,6 +83,13 @@ def assign_splits(pairs: Sequence[Pair]) -> list[Pair]:
     cycle = SPLIT_CYCLE if len(groups) >= MIN_GROUPS else ("test",)
     split = {group: cycle[index % len(cycle)] for index, group in enumerate(groups)}
     return [replace(pair, split=split[pair.group or ""]) for pair in pairs]
+
+
+def thin_out(pairs: Sequence[Pair], tests: int) -> list[Pair]:
+    """At most so many test pairs, and `HELD_OUT` of each other split. Hashes choose, which thins every topic alike."""
+    by_split = groupby(lambda pair: pair.split, sorted(pairs, key=lambda pair: pair.key))
+    kept = {pair for split, members in by_split.items() for pair in members[: tests if split == "test" else HELD_OUT]}
+    return [pair for pair in pairs if pair in kept]
 
 
 def check_splits(pairs: Iterable[Pair]) -> None:

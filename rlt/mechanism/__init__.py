@@ -1,1 +1,4 @@
-"""Experiments on the channels of a recurrent model: accuracy, interchanges, probes, lenses and traces."""
+"""The experiments, one file each: `measure` gives trials, and `section` reads nothing but trials.
+
+None names a model. `suite` runs them on any `Looped` model, and `programs` has the presets for models of a task.
+"""

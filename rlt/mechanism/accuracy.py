@@ -9,7 +9,7 @@ from torch import nn
 
 from rlt.causal.rates import in_words, rate_table
 from rlt.checkpoint import Checkpoint
-from rlt.mechanism.subject import (
+from rlt.mechanism.programs.subject import (
     experiment,
     lengths_for,
     open_subject,

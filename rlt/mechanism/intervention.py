@@ -6,10 +6,10 @@ from functools import partial
 from tqdm import tqdm
 
 from rlt.checkpoint import Checkpoint
-from rlt.mechanism.interchange import MEAN_PROGRAMS, choose_arms, interchange
-from rlt.mechanism.intervention_report import analyse
-from rlt.mechanism.pairs import Pairs, draw_pairs, held_out_pairs, require_site
-from rlt.mechanism.subject import (
+from rlt.mechanism.programs.interchange import MEAN_PROGRAMS, choose_arms, interchange
+from rlt.mechanism.programs.intervention_report import analyse
+from rlt.mechanism.programs.pairs import Pairs, draw_pairs, held_out_pairs, require_site
+from rlt.mechanism.programs.subject import (
     channel_names,
     experiment,
     lag,

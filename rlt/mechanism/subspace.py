@@ -1,120 +1,171 @@
-"""The smallest subspace of the output that carries the register."""
+"""The smallest subspace of the output channel that carries a pair's label, by distributed alignment search.
 
-from collections.abc import Sequence
+Where a pair's labels differ, swapping the subspace should give the donor's answer. Where they are the same it should
+leave the answer alone, which keeps the search from finding the answer itself.
+"""
 
-import numpy as np
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
-from rlt.causal.checks import check_disjoint
 from rlt.causal.outcomes import intervention_table, outcome
 from rlt.causal.rates import in_words
 from rlt.causal.subspaces import Interchange, learn_subspace, random_subspaces
-from rlt.checkpoint import Checkpoint, choose
-from rlt.mechanism.interchange import state_after, suffix
-from rlt.mechanism.pairs import SPLITS, Pairs, split_pairs
-from rlt.mechanism.subject import midpoint
-from rlt.options import ProbeSettings
+from rlt.engine.arms import Write
+from rlt.engine.cases import SIDES, Case, at_position, batches, in_split, rollout
+from rlt.engine.decoding import best_tokens
+from rlt.engine.pairs import SPLITS
+from rlt.engine.rollouts import run_arm
+from rlt.mechanism.bench import OUTCOMES, Bench, Trials, output_site, output_vectors, same_swap_steps, swap_steps
+from rlt.mechanism.settings import SubspaceSettings
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, percent, select
-from rlt.runs.run import Run
+from rlt.runs.trials import PairId, Trial
 from rlt.runs.weights import write_tensors
 
-BATCH = 64
 ENOUGH = 0.95  # of the best rate on validation pairs, the full swap's included
 
 
-@torch.no_grad()
-def measure(subject: Checkpoint, length: int, settings: ProbeSettings, run: Run) -> list[Row]:
-    counts = {
-        "calibration": settings.fit_programs,
-        "validation": settings.programs,
-        "test": settings.programs,
-    }
-    step = midpoint(subject, length)
-    pairs = {s: split_pairs(subject.task, counts[s], length, step, settings.seed, s).distinct() for s in SPLITS}
-    trials = [check_disjoint(**{f"{s} recipients": map(tuple, one.recipient.tolist()) for s, one in pairs.items()})]
-    calibration = [_at_site(subject, batch) for batch in pairs["calibration"].batches(BATCH)]
-    bases = {rank: learn_subspace(calibration, rank, settings.subspace_steps) for rank in sorted(set(settings.ranks))}
-    write_tensors(
-        run.folder / "subspaces.safetensors",
-        {f"rank_{r}": basis for r, basis in bases.items()},
-        subject.hashes,
-    )
-    for split in SPLITS[1:]:
-        for batch in pairs[split].batches(4 * BATCH):
-            trials += [row | {"split": split} for row in _score(subject, batch, bases, settings.seed)]
+@dataclass(frozen=True)
+class Moved(Trial):
+    kind: ClassVar[str] = "subspace"
+    id: PairId
+    split: str
+    step: int | None  # none: right after the last token in which the pair differs
+    arm: str  # full, learned or random
+    rank: int
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Kept(Moved):
+    """The same for a pair with one label."""
+
+    kind = "same_label"
+
+
+def differs(case: Case) -> bool:
+    return len(set(case.pair.labels.values())) > 1
+
+
+def require_labels(cases: Sequence[Case]) -> None:
+    for split in SPLITS:
+        if not any(map(differs, in_split(cases, split))):
+            raise ValueError(
+                f"a subspace needs pairs whose labels differ in every split, and the {split} split has none that can be "
+                "swapped. Give 20 unrelated pairs or more, or a column `split`"
+            )
+
+
+def measure(bench: Bench, decisions: Sequence[Case], settings: SubspaceSettings, seed: int) -> list[Row]:
+    """The trials. The bases are saved in the run's folder."""
+    if bench.model.over == "tokens":
+        decisions = [case for case in decisions if case.shared_end]
+    require_labels(decisions)
+    return bench.stage("subspaces", lambda: _search(bench, decisions, settings, seed))
+
+
+def _search(bench: Bench, cases: Sequence[Case], settings: SubspaceSettings, seed: int) -> Trials:
+    step = settings.step
+    if step is None and bench.model.over != "tokens":
+        step = _best_step(bench, [case for case in in_split(cases, "validation") if differs(case)])
+    alike = same_swap_steps(bench.model) if step is None else None
+    by_split = {split: batches(in_split(cases, split), bench.batch_size, alike) for split in SPLITS}
+    calibration = [_interchange(bench, batch, step) for batch in by_split["calibration"]]
+    width = calibration[0].differences.shape[1]
+    if max(settings.ranks) > width:
+        raise ValueError(f"ranks may not exceed {width}, the width of {bench.model.output}")
+    bases = {rank: learn_subspace(calibration, rank, settings.descent) for rank in sorted(set(settings.ranks))}
+    tensors = {f"rank_{rank}": basis for rank, basis in bases.items()}
+    write_tensors(bench.run.folder / "subspaces.safetensors", tensors, dict(bench.run.hashes))
+    trials = []
+    for batch in by_split["validation"] + by_split["test"]:
+        swap: Callable = _interchange(bench, batch, step).logits
+        arms: dict[tuple[str, int], Tensor | None] = {("full", width): None}
+        for rank, basis in bases.items():
+            arms["learned", rank] = basis
+            arms["random", rank] = random_subspaces(width, rank, [case.seed for case in batch], seed).to(basis)
+        for (arm, rank), spanned in arms.items():
+            for case, answer in zip(batch, best_tokens(swap(spanned)).tolist(), strict=True):
+                kind = Moved if differs(case) else Kept
+                trials.append(kind(case.id, case.pair.split, step, arm, rank, outcome(answer, *case.tokens)))
     return trials
 
 
-def _at_site(subject: Checkpoint, pairs: Pairs) -> Interchange:
-    recipient, donor = (state_after(subject, one, pairs.read) for one in (pairs.recipient, pairs.donor))
-    tokens = suffix(subject, pairs)
+def _interchange(bench: Bench, cases: list[Case], step: int | None) -> Interchange:
+    recipient, donor = (rollout(bench.model, cases, side) for side in SIDES)
+    possible = swap_steps(recipient, cases[0])
+    if (
+        step is not None
+        and bench.model.over == "tokens"
+        and any(step not in swap_steps(recipient, case) for case in cases)
+    ):
+        raise ValueError(f"at subspace.step={step}, some pair has tokens to come that differ, or none at all")
+    step = possible[0] if step is None else step
+    site = output_site(bench.model, step, cases)
 
-    def onward(output: Tensor) -> Tensor:
-        return subject.model.step(recipient._replace(output_state=output), tokens)[0][:, -1]
+    def logits(basis: Tensor | None) -> Tensor:
+        write = Write(site) if basis is None else Write(site, operation="subspace", basis=basis)
+        return at_position(run_arm(recipient, [write], donor=donor).logits(), cases)
 
-    wanted = torch.from_numpy(_moved(pairs)).to(subject.device)
-    return Interchange(recipient.output_state, donor.output_state, onward, wanted)
-
-
-def _moved(pairs: Pairs) -> np.ndarray:
-    """The answer when the register, and nothing else, is the donor's."""
-    expected = pairs.expected()
-    return expected.get("donor_register", expected["donor"])
-
-
-def _score(subject: Checkpoint, pairs: Pairs, bases: dict[int, Tensor], seed: int) -> list[Row]:
-    site, expected, moved = _at_site(subject, pairs), pairs.expected(), _moved(pairs)
-    width = site.donor.shape[1]
-    jointly = (subject.answer(pairs.recipient) == expected["recipient"]) & (
-        subject.answer(pairs.donor) == expected["donor"]
+    theirs, ours = (
+        output_vectors(donor, step + donor.steps - recipient.steps, cases),
+        output_vectors(recipient, step, cases),
     )
-    logits = {("full", width): site.onward(site.donor)}
-    for rank, basis in bases.items():
-        logits["learned", rank] = site.logits(basis)
-        logits["random", rank] = site.logits(random_subspaces(width, rank, pairs.ids, seed).to(basis))
-    return [
-        {"kind": "subspace", "step": pairs.step, "arm": arm, "rank": rank, "pair": int(pair)}
-        | {"outcome": outcome(answer, own, other), "jointly_correct": bool(both)}
-        for (arm, rank), scores in logits.items()
-        for pair, answer, own, other, both in zip(
-            pairs.ids, choose(scores), expected["recipient"], moved, jointly, strict=True
-        )
-    ]
+    wanted = torch.tensor([case.tokens[differs(case)] for case in cases], device=bench.model.device)
+    return Interchange((theirs - ours).float(), logits, wanted)
 
 
-def report(trials: Sequence[Row]) -> tuple[Section, Row, str]:
+def _best_step(bench: Bench, cases: Sequence[Case]) -> int:
+    """The earliest at which the whole vector moves about as many answers as it does anywhere."""
+    moved: dict[int, int] = {}
+    for batch in batches(cases, bench.batch_size):
+        recipient, donor = (rollout(bench.model, batch, side) for side in SIDES)
+        for step in bench.readings(recipient)[: max(1, bench.inner)]:
+            swapped = run_arm(recipient, [Write(output_site(bench.model, step, batch))], donor=donor)
+            answers = best_tokens(at_position(swapped.logits(), batch)).tolist()
+            moved[step] = moved.get(step, 0) + sum(
+                answer == case.tokens[1] for answer, case in zip(answers, batch, strict=True)
+            )
+    return next(step for step, count in moved.items() if count >= ENOUGH * max(moved.values()))
+
+
+def section(trials: Sequence[Row], what: str = "label") -> tuple[Section, Row, str]:
     """The section, the summary and a sentence. The rank is chosen on validation and reported on test."""
-    table = intervention_table(trials, ("split", "step", "arm", "rank"), ("recipient", "donor", "other"))
-    validation, test = (select(table, split=split, subset="all", outcome="donor") for split in SPLITS[1:])
-    (full,), (full_test,) = select(validation, arm="full"), select(test, arm="full")
-    best = max(row["rate"] for row in validation)  # a full swap may move more than the register, such as a table
-    passing = [
-        row["rank"] for row in select(validation, arm="learned") if row["rate"] >= ENOUGH * best and row["low"] > 0.5
-    ]
-    rank = min(passing, default=None)
+    by = ("split", "step", "arm", "rank")
+    table = intervention_table(select(trials, kind="subspace"), by, OUTCOMES)
+    validation, test = (select(table, split=split, subset="all", outcome="donor") for split in ("validation", "test"))
+    (full,) = select(test, arm="full")
+    best = max(row["rate"] for row in validation)  # a full swap may move more than one value, such as a table too
+    passing = [row for row in select(validation, arm="learned") if row["rate"] >= ENOUGH * best and row["low"] > 0.5]
+    rank = min((row["rank"] for row in passing), default=None)
+    tables = {"subspaces": table}
+    if same := select(trials, kind="same_label"):
+        tables["same_label_subspaces"] = intervention_table(same, by, OUTCOMES)
     summary: Row = {"smallest_rank": rank}
-    sentence = f"No subspace tried carries the register; the full output moves it in {in_words(full_test)} of pairs."
+    sentence = f"No subspace tried carries the {what}; the full output moves it in {in_words(full)} of pairs."
     if rank is not None:
         (learned,), (random,) = (select(test, arm=arm, rank=rank) for arm in ("learned", "random"))
         summary |= {"learned_subspace_rate": learned["rate"], "random_subspace_rate": random["rate"]}
         sentence = (
-            f"Swapping {rank} learned of the output's {full['rank']} dimensions moves the register in "
+            f"Swapping {rank} learned of the output's {full['rank']} dimensions moves the {what} in "
             f"{in_words(learned)} of test pairs, against {percent(random['rate'])} for random subspaces of "
-            f"that rank and {percent(full_test['rate'])} for the full swap."
+            f"that rank and {percent(full['rate'])} for the full swap."
         )
-    level = [full_test | {"arm": "full swap", "rank": row["rank"]} for row in select(test, arm="learned")]
+        wanted = {"split": "test", "arm": "learned", "rank": rank, "subset": "all", "outcome": "recipient"}
+        for kept in select(tables.get("same_label_subspaces", []), **wanted):
+            sentence += f" Where both labels are the same, the answer stays in {in_words(kept)}."
+    level = [full | {"arm": "full swap", "rank": row["rank"]} for row in select(test, arm="learned")]
     drawn = [row for row in test if row["arm"] != "full"] + level
+    where = "after the last token in which a pair differs" if full["step"] is None else f"at step {full['step']}"
     text = (
-        f"Distributed alignment search on the output at step {full['step']}, learned on calibration pairs. The "
-        f"smallest rank is the first to reach {percent(ENOUGH)} of the best rate, and most pairs, on validation. "
-        "The figure shows all test pairs."
+        f"Distributed alignment search on the output {where}, learned on calibration pairs. The smallest rank is the "
+        f"first to reach {percent(ENOUGH)} of the best rate, and most pairs, on validation. The figure shows all test "
+        "pairs."
     )
     figure = figures.lines(drawn, "rank", series="arm", ylabel="donor answers")
-    return (
-        Section("The register's subspace", text, {"subspaces": figure}, {"subspaces": table}),
-        summary,
-        sentence,
-    )
+    return Section(f"The {what}'s subspace", text, {"subspaces": figure}, tables), summary, sentence

@@ -1,6 +1,5 @@
 """What a run found: one object behind the terminal, the files and W&B."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.table import Table
+from toolz import groupby
 
 from rlt.runs.files import Row
 
@@ -81,9 +81,7 @@ def without_kind(trials: Iterable[Row], kind: str) -> list[Row]:
 
 def group(rows: Iterable[Row], by: Sequence[str]) -> list[tuple[Row, list[Row]]]:
     """Rows by their values under `by`, in order of first appearance."""
-    groups = defaultdict(list)
-    for row in rows:
-        groups[tuple(row[key] for key in by)].append(row)
+    groups = groupby(list(by), rows)
     return [(dict(zip(by, values, strict=True)), members) for values, members in groups.items()]
 
 

@@ -3,7 +3,7 @@
 import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from rlt.runs.files import (
 from rlt.runs.overrides import overrides
 from rlt.runs.results import Report, Results, Section, without_kind
 from rlt.runs.tracking import Tracker, is_logged, tracked
+from rlt.runs.trials import Trial, as_rows
 from rlt.settings import RunSettings
 
 Analysis = Callable[[list[Row]], Report]
@@ -55,12 +56,12 @@ class Run:
         """For files that only a resume needs. It is removed when the run has finished."""
         return self.folder / "work"
 
-    def stage(self, name: str, measure: Callable[[], list[Row]]) -> list[Row]:
+    def stage(self, name: str, measure: Callable[[], Iterable[Trial | Row]]) -> list[Row]:
         """The rows of `measure()`, which runs only if no earlier attempt finished this stage."""
         path = self.work / f"{name}.jsonl"
         if path.exists():
             return read_rows(path)
-        rows = measure()
+        rows = as_rows(measure())
         write_json(self.work / USAGE, asdict(self.usage))
         write_rows(path, rows)
         return rows
@@ -74,7 +75,7 @@ class Run:
 def execute(
     command: str,
     settings: RunSettings,
-    measure: Callable[[Run], list[Row]],
+    measure: Callable[[Run], Iterable[Trial | Row]],
     analyse: Analysis,
     *,
     label: str,
@@ -110,7 +111,7 @@ def execute(
                 trials, record = _read_trials(folder / "trials.jsonl")
             else:
                 with backend.plain(settings.backend == "plain"), backend.recording(run.usage):
-                    trials = measure(run)
+                    trials = as_rows(measure(run))
                 record = identity | {"kind": "run", "sweep": sweep, "config": config}
                 record["provenance"] = {
                     "command": run.command,

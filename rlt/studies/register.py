@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from rlt.mechanism.interchange import CHECKED
+from rlt.mechanism.programs.interchange import CHECKED
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, select

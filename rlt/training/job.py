@@ -2,7 +2,7 @@
 
 from rlt import checkpoint
 from rlt.mechanism import accuracy
-from rlt.mechanism.subject import require_size
+from rlt.mechanism.programs.subject import require_size
 from rlt.models.footprint import layer_parameters, training_footprint
 from rlt.options import LONGEST, TrainSettings
 from rlt.plugins import import_plugin

@@ -13,7 +13,7 @@ from huginn_eval.learner import HuginnLearner, Registers, depth_at, truncated_lo
 from huginn_eval.settings import MatchedSettings, TrainSettings
 from huginn_eval.tokens import Prompter
 from huginn_eval.training import train
-from rlt.mechanism.pairs import held_out_pairs
+from rlt.mechanism.programs.pairs import held_out_pairs
 from rlt.runs.results import select
 
 TINY = {"width": 8, "heads": 2, "mlp_width": 8, "steps": 6, "validate_every": 2, "batch_size": 8, "warmup": 0}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rlt
-from rlt.mechanism.probing import probe
+from rlt.mechanism.programs.probing import probe
 from rlt.options import ProbeSettings
 from rlt.runs.results import select
 from rlt.tasks import Register

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from rlt import Checkpoint
 from rlt.mechanism.accuracy import evaluate
 from rlt.mechanism.intervention import intervene
-from rlt.mechanism.probing import probe
-from rlt.mechanism.readouts import fit_jacobians
-from rlt.mechanism.tracing import trace
+from rlt.mechanism.programs.probing import probe
+from rlt.mechanism.programs.readouts import fit_jacobians
+from rlt.mechanism.programs.tracing import trace
 from rlt.models.recurrent import Recurrent
 from rlt.options import Arm, EvaluateSettings, InterveneSettings, ProbeSettings, TraceSettings
 from rlt.runs.results import select

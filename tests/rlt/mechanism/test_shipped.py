@@ -8,11 +8,11 @@ import torch
 
 import rlt
 from rlt.checkpoint import build
-from rlt.mechanism import interchange as module
-from rlt.mechanism.interchange import choose_arms, interchange, state_after, suffix, swap
-from rlt.mechanism.pairs import SPLITS, draw_pairs, same_register_donors, split_programs
-from rlt.mechanism.readouts import fit_jacobians
-from rlt.mechanism.subject import midpoint
+from rlt.mechanism.programs import interchange as module
+from rlt.mechanism.programs.interchange import choose_arms, interchange, state_after, suffix, swap
+from rlt.mechanism.programs.pairs import SPLITS, draw_pairs, same_register_donors, split_programs
+from rlt.mechanism.programs.readouts import fit_jacobians
+from rlt.mechanism.programs.subject import midpoint
 from rlt.options import Arm
 from rlt.runs.results import select
 from rlt.tasks import make_task

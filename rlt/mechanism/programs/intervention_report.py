@@ -4,8 +4,8 @@ from itertools import combinations
 
 from rlt.causal.outcomes import difference_table, intervention_table
 from rlt.causal.rates import in_words, rate_table, too_few
-from rlt.mechanism.interchange import CHECKED
-from rlt.mechanism.subject import gate_failure
+from rlt.mechanism.programs.interchange import CHECKED
+from rlt.mechanism.programs.subject import gate_failure
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, percent, select

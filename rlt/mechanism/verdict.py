@@ -1,10 +1,9 @@
-"""Does the answer follow the state or the input, and for how many recurrences does the state hold out?
+"""Does the answer follow the state or the input, and for how many steps does the state hold out?
 
 Two arms set them against each other. In `state` the state is the donor's and the input the recipient's;
 in `injection` it is the other way round. Only jointly correct pairs count.
 """
 
-from itertools import takewhile
 from statistics import fmean
 
 from rlt.causal.outcomes import NO_PAIRS, outcome_rate
@@ -13,7 +12,6 @@ from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, group, select
 
-GATE = 0.5  # the least share of jointly correct pairs; a model below it may be right by luck
 WHOSE = {
     "state": {"state": "donor", "input": "recipient"},
     "injection": {"state": "recipient", "input": "donor"},
@@ -21,7 +19,7 @@ WHOSE = {
 
 
 def memory(trials: list[Row]) -> Row:
-    """A pair's memory is the number of recurrences after a swap through which the state's answer lasts.
+    """A pair's memory is the number of steps after a swap through which the state's answer lasts.
 
     It is counted from the latest onset back to the first failure, and averaged over the pair's arms.
     `censored` counts the pairs that never failed, whose true memory may be longer.
@@ -31,7 +29,8 @@ def memory(trials: list[Row]) -> Row:
         spans = []
         for key, rows in group((row for row in of_pair if row["step"] > 0), ["arm"]):
             outcomes = [row["outcome"] for row in sorted(rows, key=lambda row: row["remaining"])]
-            spans.append((len(list(takewhile(WHOSE[key["arm"]]["state"].__eq__, outcomes))), len(rows)))
+            follows_state = [outcome == WHOSE[key["arm"]]["state"] for outcome in outcomes]
+            spans.append(([*follows_state, False].index(False), len(rows)))
         lasted.append(fmean(span for span, _ in spans))
         groups.append(of_pair[0].get("group"))
         censored += any(span == most for span, most in spans)
@@ -47,14 +46,13 @@ def conflict_table(trials: list[Row]) -> list[Row]:
     ]
 
 
-def section(trials: list[Row]) -> tuple[Section, Row]:
+def section(trials: list[Row], unit: str = "recurrence") -> tuple[Section, Row]:
     """The verdict is taken at the middle onset, and needs a majority, by its interval, in every arm."""
     title = "State or input"
     unknown = dict.fromkeys(("follows", "memory", "memory_low", "memory_high"))
-    pairs = {row["pair"]: row["jointly_correct"] for row in select(trials, kind="intervention")}
     trials = [row for row in select(trials, kind="intervention", jointly_correct=True) if row["arm"] in WHOSE]
     if not any(row["step"] for row in trials):
-        reason = "With one recurrence no state is carried." if trials else NO_PAIRS
+        reason = f"With one {unit} no state is carried." if trials else NO_PAIRS
         text = f"Whether the answer follows the state or the input is not known. {reason}"
         return Section(title, text), unknown
     conflict, depth = conflict_table(trials), trials[0]["step"] + trials[0]["remaining"]
@@ -64,22 +62,15 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
     overall = {"arm": "both"} | memory(trials) if len(by_arm) > 1 else by_arm[0]
     figure = figures.lines(conflict, "remaining", series="follows", panel="arm", ylabel="share of pairs")
     for axes in figure.axes:
-        axes.set_xlabel("recurrences after the swap")
+        axes.set_xlabel(f"{unit}s after the swap")
         axes.title.set_text({"state": "state transplanted", "injection": "injection swapped"}[axes.get_title()])
     summary = {"follows": winners[0] if winners else "undecided", "memory": overall["memory"]}
     summary |= {"memory_low": overall["low"], "memory_high": overall["high"]}
     tables = {"conflict": conflict, "memory": by_arm + [overall] * (len(by_arm) > 1)}
-    text = _in_words(winners, middle, overall, depth)
-    if fmean(pairs.values()) < GATE:
-        text = (
-            f"No verdict on state or input: only {sum(pairs.values())} of {len(pairs)} pairs are jointly correct, "
-            f"and a verdict needs {GATE:.0%}. The figure and the table `conflict` describe those pairs."
-        )
-        return Section(title, text, {"conflict": figure}, {"conflict": conflict}), unknown
-    return Section(title, text, {"conflict": figure}, tables), summary
+    return Section(title, _in_words(winners, middle, overall, depth, unit), {"conflict": figure}, tables), summary
 
 
-def _in_words(winners: list[str], middle: list[Row], overall: Row, depth: int) -> str:
+def _in_words(winners: list[str], middle: list[Row], overall: Row, depth: int, unit: str) -> str:
     verdict = f"The answer follows the {winners[0]}" if winners else "Neither state nor input clearly wins"
     if too_few(middle[0]):
         verdict = "There are too few pairs to say whether state or input wins"
@@ -90,10 +81,10 @@ def _in_words(winners: list[str], middle: list[Row], overall: Row, depth: int) -
     if overall["low"] is not None:
         interval = f"95% interval {overall['low']:.2f} to {overall['high']:.2f}"
     text = (
-        f"{verdict} with {depth - depth // 2} of {depth} recurrences left: when {swap} there, "
+        f"{verdict} with {depth - depth // 2} of {depth} {unit}s left: when {swap} there, "
         f"the input's answer comes out in {rates['input']} jointly correct pairs, and the state's in "
         f"{rates['state']}. "
-        f"The state's memory is {overall['memory']:.2f} recurrences ({interval})."
+        f"The state's memory is {overall['memory']:.2f} {unit}s ({interval})."
     )
     if overall["censored"]:
         text += f" That is a lower bound: in {overall['censored']} pairs the state won at every onset from 1."

@@ -1,49 +1,69 @@
 """Is a lens direction used, or only readable? Add or remove one at the last position, beside a random one.
 
-A token's direction at a site is v = J^T w, with w its row of the unembedding. `add` moves the residual h by
+A token's direction at a site is v = J^T w, with w its row of the unembedding. `add` moves the state h by
 strength * |h| along the donor's answer; `remove` projects the recipient's answer out of it. Each random arm
 moves h just as far. The site and the strength are chosen on validation pairs. An outcome is that of the
 first token that tells the two answers apart.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+import torch
+from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional as F
 
-from huginn_eval.cases import Case, answer_tokens, inputs
-from huginn_eval.experiments.bench import OUTCOMES, Bench, shown_subset
-from huginn_eval.experiments.lens import Jacobians
-from huginn_eval.settings import LensSettings
-from huginn_eval.stack import resume, trace
-from huginn_eval.subject import Subject
 from rlt.causal.controls import matched_noise
 from rlt.causal.outcomes import difference_table, intervention_table, outcome
 from rlt.causal.rates import in_words
+from rlt.engine.arms import Write
+from rlt.engine.cases import Case, answer_tokens, at_position, in_split, rollout
+from rlt.engine.decoding import best_tokens
+from rlt.engine.rollouts import run_arm
+from rlt.mechanism.bench import OUTCOMES, Bench, Trials, output_site, output_vectors, shown_subset
+from rlt.mechanism.jacobians import Jacobians, final_output
+from rlt.mechanism.settings import LensSettings
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, group, select
+from rlt.runs.trials import PairId, Trial
 
 
 class Edit(NamedTuple):
     arm: str  # identity, add, remove, add_random or remove_random
-    step: int  # among the lens sites
+    step: int  # among the states that lenses read
     strength: float
 
 
+@dataclass(frozen=True)
+class Edited(Trial):
+    kind = "edit"
+    id: PairId
+    arm: str
+    step: int
+    strength: float
+    split: str
+    site: str
+    outcome: str
+
+
+def require_splits(cases: Sequence[Case]) -> None:
+    if len(in_split(cases, "calibration")) < 2 or not in_split(cases, "validation"):
+        raise ValueError(
+            "an edit needs two calibration pairs for its lens, and a validation pair for its site. Give 20 unrelated "
+            "pairs or more, or a column `split`"
+        )
+
+
 def measure(bench: Bench, decisions: Sequence[Case], jacobians: Jacobians, settings: LensSettings) -> list[Row]:
-    subject, stack = bench.subject, bench.subject.stack
-
     def run(split: str, edits: list[Edit]) -> list[Row]:
-        cases = [case for case in decisions if case.pair.split == split]
-        return bench.staged(f"edit-{split}", cases, lambda batch: _batch(subject, batch, jacobians, edits))
+        cases = in_split(decisions, split)
+        return bench.staged(f"edit-{split}", cases, lambda batch: _batch(bench, batch, jacobians, edits))
 
-    # An edit of the very last site only adds to a logit.
-    inner = sum(site < len(stack.sites) - 1 for site in stack.lens_sites)
-    steps = sorted({round(step) for step in np.linspace(max(0, inner - 1), 0, settings.sites).tolist()})
+    steps = sorted({round(step) for step in np.linspace(max(0, bench.inner - 1), 0, settings.sites).tolist()})
     grid = [Edit("add", step, strength) for step in steps for strength in sorted(set(settings.strengths))]
     validation = run("validation", grid + [Edit("remove", step, 1.0) for step in steps])
     if not validation:
@@ -72,23 +92,22 @@ def displacement(
     return edit.strength * state.norm(dim=-1, keepdim=True) * donor
 
 
-def _batch(subject: Subject, cases: list[Case], jacobians: Jacobians, edits: list[Edit]) -> list[Row]:
-    stack, trials = subject.stack, []
-    tokens: Int[Tensor, "batch 2"] = answer_tokens(cases, subject.device)
-    flows = trace(stack, *inputs(cases, "recipient", subject.device))
+def _batch(bench: Bench, cases: list[Case], jacobians: Jacobians, edits: list[Edit]) -> Trials:
+    model, trials = bench.model, []
+    clean, tokens = rollout(model, cases, "recipient"), answer_tokens(cases, model.device)
+    final = at_position(final_output(clean), cases)
+    rows = torch.stack([model.token_directions(column, final) for column in tokens.unbind(1)], 1).float()
     for edit in edits:
-        site = stack.lens_sites[edit.step]
-        residual = flows[site].residual.clone()
-        directions = stack.unembedding[tokens].float() @ jacobians[edit.step].to(subject.device)
-        move = displacement(residual[:, -1].float(), directions, edit)
+        steps = bench.readings(clean)[edit.step]
+        directions = rows @ jacobians[edit.step].to(model.device)
+        move = displacement(output_vectors(clean, steps, cases).float(), directions, edit)
         if edit.arm.endswith("_random"):
-            move = matched_noise(move, [case.seed for case in cases], 0, edit.arm)
-        residual[:, -1] += move.to(residual)
-        answers = resume(stack, flows[site]._replace(residual=residual), site).argmax(-1).tolist()
+            move = matched_noise(move, clean.seeds, 0, edit.arm)
+        site = output_site(model, steps, cases)
+        edited = run_arm(clean, [Write(site, move[:, None] if site.positions else move, "add")])
+        answers = best_tokens(at_position(edited.logits(), cases)).tolist()
         trials += [
-            case.trial("edit")
-            | edit._asdict()
-            | {"split": case.pair.split, "site": stack.sites[site], "outcome": outcome(answer, *case.tokens)}
+            Edited(case.id, *edit, case.pair.split, bench.labels[edit.step], outcome(answer, *case.tokens))
             for case, answer in zip(cases, answers, strict=True)
         ]
     return trials

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from rlt.causal.rates import rate_table
 from rlt.checkpoint import Checkpoint, choose
 from rlt.mechanism import accuracy
-from rlt.mechanism.interchange import choose_arms, interchange, state_after, suffix, swap
-from rlt.mechanism.pairs import Pairs
-from rlt.mechanism.subject import experiment, gate_failure, midpoint, open_subject, require_channels
+from rlt.mechanism.programs.interchange import choose_arms, interchange, state_after, suffix, swap
+from rlt.mechanism.programs.pairs import Pairs
+from rlt.mechanism.programs.subject import experiment, gate_failure, midpoint, open_subject, require_channels
 from rlt.options import TraceSettings
 from rlt.runs import figures
 from rlt.runs.files import Row

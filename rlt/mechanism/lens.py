@@ -1,55 +1,69 @@
-"""Where the answer can be read: logit, coda and Jacobian lenses at each recurrence or layer.
+"""Where the answer can be read: each lens that the model has, after each step.
 
 The control token is the other answer of the pair. Both prompts are read, so each token is once the answer
 and once the control, and a lens that merely prefers one of them gains nothing.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median
 
 from jaxtyping import Float
 from torch import Tensor
 
-from huginn_eval.cases import SIDES, Case, answer_tokens, inputs
-from huginn_eval.experiments.bench import Bench, ranks, shown_subset
-from huginn_eval.stack import Flow, Stack, Unrolled, trace
-from huginn_eval.subject import Subject
 from rlt.causal.lenses import JacobianLens
 from rlt.causal.outcomes import NO_PAIRS, subsets
 from rlt.causal.rates import rate_among
+from rlt.engine.cases import SIDES, Case, answer_tokens, rollout
+from rlt.engine.rollouts import Rollout
+from rlt.mechanism.bench import Bench, Trials, ranks, shown_subset
+from rlt.mechanism.jacobians import Jacobians, output_of
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, group, select, without_kind
+from rlt.runs.trials import PairId, Trial
 
-Jacobians = Float[Tensor, "sites width width"]
+
+@dataclass(frozen=True)
+class Reading(Trial):
+    kind = "lens"
+    id: PairId
+    lens: str
+    step: int
+    site: str
+    answer_ranks: list[int]  # on the recipient's prompt, and on the donor's
+    control_ranks: list[int]
 
 
 def measure(bench: Bench, decisions: Sequence[Case], jacobians: Jacobians | None) -> list[Row]:
-    return bench.staged("lens", decisions, lambda batch: _batch(bench.subject, batch, jacobians))
+    return bench.staged("lens", decisions, lambda batch: _batch(bench, batch, jacobians))
 
 
-def read(stack: Stack, flow: Flow, jacobian: Tensor | None) -> dict[str, Float[Tensor, "batch vocab"]]:
-    """The last position through each lens that this model has."""
-    state = flow.residual[:, -1]
-    logits = {"logit": stack.unembed(state)}
-    if isinstance(stack, Unrolled):
-        logits["coda"] = stack.model.readout(flow.residual, flow.context, last_only=True)[:, 0]
+def read(run: Rollout, steps: int, position: int, jacobian: Tensor | None) -> dict[str, Float[Tensor, "batch vocab"]]:
+    """One position of a state, through each lens. The readout is one, where it is more than the unembedding."""
+    model, logits = run.model, {}
+    if model.output and model.offers("unembed"):
+        vectors = output_of(run, steps)
+        vectors = vectors[:, position] if vectors.ndim == 3 else vectors
+        logits["logit"] = model.unembed(vectors)
+    if model.offers("coda") or not logits:
+        found = run.stopped(steps).logits()
+        logits["coda" if model.offers("coda") else "readout"] = found[:, position] if model.grid else found
     if jacobian is not None:
-        logits["jacobian"] = JacobianLens(jacobian, stack.unembed)(state)
+        logits["jacobian"] = JacobianLens(jacobian, model.unembed)(vectors)
     return logits
 
 
-def _batch(subject: Subject, cases: list[Case], jacobians: Jacobians | None) -> list[Row]:
-    stack, tokens, trials = subject.stack, answer_tokens(cases, subject.device), []
-    flows = [trace(stack, *inputs(cases, side, subject.device)) for side in SIDES]
-    for step, site in enumerate(stack.lens_sites):
-        recipient, donor = (read(stack, one[site], None if jacobians is None else jacobians[step]) for one in flows)
+def _batch(bench: Bench, cases: list[Case], jacobians: Jacobians | None) -> Trials:
+    tokens, trials = answer_tokens(cases, bench.model.device), []
+    runs = [rollout(bench.model, cases, side) for side in SIDES]
+    for step, label in enumerate(bench.labels):
+        jacobian = None if jacobians is None else jacobians[step]
+        recipient, donor = (read(run, bench.readings(run)[step], cases[0].position, jacobian) for run in runs)
         for lens in recipient:
             ours, theirs = ranks(recipient[lens], tokens).tolist(), ranks(donor[lens], tokens).tolist()
             trials += [
-                case.trial("lens")
-                | {"lens": lens, "step": step, "site": stack.sites[site]}
-                | {"answer_ranks": [own[0], other[1]], "control_ranks": [own[1], other[0]]}
+                Reading(case.id, lens, step, label, [own[0], other[1]], [own[1], other[0]])
                 for case, own, other in zip(cases, ours, theirs, strict=True)
             ]
     return trials
@@ -72,7 +86,7 @@ def _table(trials: list[Row]) -> list[Row]:
     return table
 
 
-def section(trials: list[Row]) -> tuple[Section, Row]:
+def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     readings, fits = select(trials, kind="lens"), select(trials, kind="jacobian")
     table, curves, sentences, readable = _table(readings), [], [], {}
     for key, rows in group(readings, ["model"]):
@@ -93,12 +107,10 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
         sentences.append(f"In {key['model']}, the answer's median rank first reaches 1 {places}, over {pairs}.")
         if worst := [row["half_sample_disagreement"] for row in select(fits, **key)]:
             sentences.append(f"Half-sample Jacobians differ by {min(worst):.2f} to {max(worst):.2f} of their norm.")
-        else:
-            sentences.append("There is no Jacobian lens and no edit: they need two calibration pairs or more.")
     log = "y" * (max(row["control_rank"] or 0 for row in table) > 30)
     figure = figures.lines(curves, "step", "rank", "token", "panel", ylabel="median rank", log=log)
     for axes in figure.axes:
-        axes.set_xlabel("recurrence or layer, from 0")
+        axes.set_xlabel("step, from 0" if plan["control"] else f"{plan['step_name']}, from 0")
     tables = {"lens": table}
     if fits:
         tables["jacobians"] = without_kind(fits, "jacobian")

@@ -5,9 +5,10 @@ from tqdm import tqdm
 from rlt.causal.checks import check_disjoint
 from rlt.causal.rates import in_words, rate, rate_table
 from rlt.checkpoint import Checkpoint
-from rlt.mechanism import accuracy, readouts, subspace
-from rlt.mechanism.pairs import first_occurrences, split_programs
-from rlt.mechanism.subject import (
+from rlt.mechanism import accuracy
+from rlt.mechanism.programs import readouts, subspace
+from rlt.mechanism.programs.pairs import first_occurrences, split_programs
+from rlt.mechanism.programs.subject import (
     experiment,
     first_state,
     gate_failure,

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 from rlt.causal.checks import check, largest_difference
 from rlt.causal.controls import matched_noise
 from rlt.checkpoint import Checkpoint, choose
-from rlt.mechanism.pairs import Pairs, same_register_donors
-from rlt.mechanism.subject import channel_names, require_channels
+from rlt.mechanism.programs.pairs import Pairs, same_register_donors
+from rlt.mechanism.programs.subject import channel_names, require_channels
 from rlt.models.recurrent import rows_at_once
 from rlt.options import Arm
 from rlt.runs.files import Row

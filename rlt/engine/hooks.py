@@ -1,0 +1,40 @@
+"""Reach a model's activations through torch's hooks, for the length of one step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from rlt import backend
+from rlt.engine.looped import Activation
+
+Visit = Callable[[str, int, Tensor], Tensor]  # from an activation's name, layer and value, to the value that goes on
+
+
+@contextmanager
+def visiting(activations: Mapping[str, Activation], visit: Visit) -> Iterator[None]:
+    """Call `visit` wherever one of these is computed. Fast paths have no activations, so plain torch runs."""
+    seen = set()
+
+    def pass_on(name: str, layer: int, values: Any) -> Any:
+        if (name, layer) in seen:
+            raise ValueError(f"layer {layer} computes {name} twice in one step, so that is not one site")
+        seen.add((name, layer))
+        if isinstance(values, Tensor):
+            return visit(name, layer, values)
+        return (visit(name, layer, values[0]), *values[1:])
+
+    with backend.plain(), ExitStack() as hooks:
+        for name, activation in activations.items():
+            for layer, module in enumerate(activation.modules):
+                is_input = activation.side == "input"
+                register = module.register_forward_pre_hook if is_input else module.register_forward_hook
+                hooks.enter_context(register(partial(_on_last_argument, partial(pass_on, name, layer))))
+        yield
+
+
+def _on_last_argument(change: Callable[[Any], Any], *arguments: Any) -> Any:
+    """Torch gives a hook the inputs last if it comes before a module, and the output last if it comes after."""
+    return change(arguments[-1])

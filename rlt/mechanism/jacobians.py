@@ -1,0 +1,122 @@
+"""The mean Jacobian from each state that a lens reads to the vector that the model finally unembeds.
+
+Where states have positions, it is summed over the target's and averaged over the source's, leaving out each prompt's
+first `skip`. It is averaged over calibration prompts. The cost is one backward pass through a batch of prompts for
+each dimension of the width, for all sites at once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from jaxtyping import Float
+from toolz import groupby
+from torch import Tensor
+from tqdm import tqdm
+
+from rlt.causal.lenses import LensFit, disagreement, summed_jacobians
+from rlt.engine.arms import Site, Write
+from rlt.engine.cases import Case
+from rlt.engine.rollouts import Rollout, run_arm
+from rlt.mechanism.bench import Bench
+from rlt.mechanism.settings import LensSettings
+from rlt.runs.trials import Trial
+
+Jacobians = Float[Tensor, "sites target width"]
+Prompt = tuple[Sequence[int], int]  # tokens and seed
+
+DIMENSION_BUDGET, FEWEST_PROMPTS = 8192, 16  # by default prompts = budget / width, but no fewer than this
+BATCH_DIMENSIONS = 4096  # prompts in a batch times width: bounds the activations kept for the backward passes
+
+
+@dataclass(frozen=True)
+class Agreement(Trial):
+    kind = "jacobian"
+    model: str
+    site: str
+    prompts: int
+    half_sample_disagreement: float
+
+
+def fit(bench: Bench, cases: Sequence[Case], settings: LensSettings) -> tuple[Jacobians, list[Agreement]]:
+    """The Jacobians, and for each site a trial that says how far two halves of the prompts disagree."""
+    cases = sorted(cases, key=lambda case: case.pair.key)  # a hash, so topics are mixed
+    width = output_of(Rollout(bench.model, torch.tensor([cases[0].recipient], device=bench.model.device)), 0).shape[-1]
+    wanted = settings.prompts or max(FEWEST_PROMPTS, DIMENSION_BUDGET // width)
+    size = min(bench.batch_size, max(8, BATCH_DIMENSIONS // width))
+    # A pair's two prompts are nearly the same, so they go to one half; donors fill up what recipients cannot.
+    halves = []
+    for half, members in enumerate((cases[::2], cases[1::2])):
+        prompts = [(getattr(case, side), case.seed) for side in ("recipient", "donor") for case in members]
+        halves.append(_fit_half(bench, half, prompts[: (wanted + 1 - half) // 2], size, settings.skip))
+    count = sum(len(half.prompts) for half in halves)
+    gaps = map(disagreement, halves[0].mean, halves[1].mean)
+    trials = [Agreement(bench.name, label, count, gap) for label, gap in zip(bench.labels, gaps, strict=True)]
+    return halves[0].merge(halves[1]).mean, trials
+
+
+def _fit_half(bench: Bench, half: int, prompts: list[Prompt], size: int, skip: int) -> LensFit:
+    path, weights = (
+        bench.run.work / f"{bench.role}-jacobians-{half}.safetensors",
+        bench.run.hashes[f"{bench.role}_weights"],
+    )
+    done = LensFit.load(path, weights) if path.exists() else None
+    for start in range(len(done.prompts) if done else 0, len(prompts), size):
+        batch = prompts[start : start + size]
+        label = f"{bench.name}: Jacobians, half {half + 1}, to prompt {start + len(batch)}/{len(prompts)}"
+        numbers = tuple(2 * i + half for i in range(start, start + len(batch)))
+        part = LensFit(summed(bench, batch, skip, label), numbers, weights, f"skip={skip}")
+        done = done.merge(part) if done else part
+        done.save(path)
+    assert done
+    return done
+
+
+def output_of(run: Rollout, steps: int) -> Tensor:
+    assert run.model.output
+    return getattr(run.state(steps), run.model.output)
+
+
+def final_output(run: Rollout) -> Tensor:
+    """What the model unembeds in the end."""
+    return run.finish(run.model.coda) if run.model.offers("coda") else output_of(run, run.steps)
+
+
+@torch.enable_grad()
+def summed(bench: Bench, prompts: Sequence[Prompt], skip: int, label: str = "") -> Jacobians:
+    """Over `prompts`, which share one pass if they have one length, or if the model never looks at padding."""
+    model = bench.model
+    assert model.output
+    by_position = model.channels[model.output].has("positions")
+    may_pad = by_position and model.causal and model.over == "depth"
+    parts = groupby(lambda prompt: may_pad or len(prompt[0]), prompts).values()
+    return reduce(torch.add, (_summed_in_one_pass(bench, part, skip * by_position, label) for part in parts))
+
+
+def _summed_in_one_pass(bench: Bench, prompts: Sequence[Prompt], skip: int, label: str) -> Jacobians:
+    model, device = bench.model, bench.model.device
+    assert model.output
+    lengths = [len(tokens) for tokens, _ in prompts]
+    if min(lengths) <= skip:
+        raise ValueError(f"lens.skip={skip} leaves nothing of a calibration prompt of {min(lengths)} tokens")
+    ids = torch.tensor([[*tokens, *[0] * (max(lengths) - len(tokens))] for tokens, _ in prompts], device=device)
+    clean = Rollout(model, ids, [seed for _, seed in prompts])
+    writable = [steps for steps in bench.readings(clean) if steps in clean.channel_steps]
+    first = output_of(clean, bench.readings(clean)[0])
+    # A zero vector spread evenly over a site's positions: its gradient is the mean over source positions.
+    nudges = [torch.zeros(len(prompts), first.shape[-1], device=device, requires_grad=True) for _ in writable]
+    spread: list[Tensor] = nudges
+    if first.ndim == 3:
+        positions = torch.arange(first.shape[1], device=device)
+        padding = max(lengths) - torch.tensor(lengths, device=device)[:, None]
+        counted = ((positions >= skip) & (positions < first.shape[1] - padding))[..., None]
+        spread = [nudge[:, None] * counted / counted.sum(1, keepdim=True) for nudge in nudges]
+    writes = [Write(Site(model.output, steps), nudge, "add") for steps, nudge in zip(writable, spread, strict=True)]
+    target = final_output(run_arm(clean, writes)).float()
+    target = (target * counted).sum(1) if target.ndim == 3 else target
+    rows = tqdm(target.split(1, dim=1), desc=label, unit="dimension", delay=2, mininterval=1)
+    found = [torch.cat([summed_jacobians(row, nudges).cpu() for row in rows], dim=1)] if nudges else []
+    # A loop over tokens unembeds its last state as it is.
+    identity = len(prompts) * torch.eye(target.shape[1]).expand(len(bench.labels) - len(writable), -1, -1)
+    return torch.cat([*found, identity] if len(identity) else found)

@@ -1,0 +1,203 @@
+"""Patching by position: write the donor's clean residual at one layer and position, and run on from there.
+
+Positions are named by their role, so that prompts of any length and any tokenizer share one map: `changed` (all
+tokens in which the prompts differ), `+n` (the n-th unchanged token after the first of those), and `last`. In a causal
+model, earlier tokens are the same in both runs, so patching them would do nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from toolz import groupby
+from torch import Tensor
+
+from rlt.causal.outcomes import NO_PAIRS, outcome, outcome_rate, subsets
+from rlt.engine.arms import Site, Write
+from rlt.engine.cases import SIDES, Case, answer_tokens, at_position, rollout
+from rlt.engine.decoding import best_tokens
+from rlt.engine.looped import BEFORE, Looped
+from rlt.engine.rollouts import Rollout, run_arm
+from rlt.engine.writing import layout_of
+from rlt.mechanism.bench import Bench, Trials, shown_subset
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.results import Section, group, select
+from rlt.runs.trials import PairId, Record, Trial
+
+NEAR = 6  # unchanged tokens patched one by one; the rest go together, which bounds the cost of a long prompt
+POSITIONS = ("earlier", "changed", *(f"+{n}" for n in range(1, NEAR + 1)), "further", "last")
+RECOVERY = (
+    "Recovery is the share of the way from the recipient's logit difference to the donor's, at the first token that "
+    "tells the answers apart."
+)
+
+
+@dataclass(frozen=True)
+class Effect(Record):
+    """What a patch did to the logit of the donor's token over the recipient's, beside what the whole donor does."""
+
+    shift: float
+    gap: float
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Patch(Trial):
+    kind = "patch"
+    id: PairId
+    site: str
+    step: int  # the site's place in the map
+    position: str
+    aligned: bool
+    effect: Effect
+
+
+class Patcher:
+    """The clean runs of a batch, and the effect of giving the recipient any sites of the donor."""
+
+    def __init__(self, model: Looped, cases: Sequence[Case]) -> None:
+        self.cases, self.tokens = cases, answer_tokens(cases, model.device)
+        self.recipient, self.donor = (rollout(model, cases, side) for side in SIDES)
+        self.start = self._margins(self.recipient)
+        self.gaps = (self._margins(self.donor) - self.start).tolist()
+
+    def effects(self, sites: Sequence[Site]) -> list[Effect]:
+        patched = run_arm(self.recipient, map(Write, sites), donor=self.donor)
+        shifts = (self._margins(patched) - self.start).tolist()
+        answers = best_tokens(at_position(patched.logits(), self.cases)).tolist()
+        outcomes = [outcome(answer, *case.tokens) for answer, case in zip(answers, self.cases, strict=True)]
+        return list(map(Effect, shifts, self.gaps, outcomes))
+
+    def _margins(self, run: Rollout) -> Tensor:
+        return at_position(run.logits(), self.cases).gather(1, self.tokens).diff()[:, 0]
+
+
+def layers_of(run: Rollout, names: Sequence[str]) -> dict[str, list[Site]]:
+    """A map's rows. In a loop over tokens a row is a layer at every token, and otherwise one application of it."""
+    model = run.model
+
+    def label(site: Site) -> str:
+        assert site.layers
+        if model.over == "tokens":
+            return f"{site.name}.{site.layers[0]}"
+        return f"{site.name} " * (len(names) > 1) + model.layer_label(site.step, site.layers[0])
+
+    return groupby(label, run.sites(names))
+
+
+def residuals(model: Looped) -> list[str]:
+    return [name for name in model.activations if name.endswith("residual")]
+
+
+def positions(case: Case, model: Looped) -> dict[str, list[int]]:
+    """By role, counted from the end. Prompts of unequal length have only the tokens that follow their last difference."""
+    after = case.written if model.over == "slots" else 0  # such a model reads the start of its answer after its loop
+    if case.aligned:
+        every = range(-len(case.recipient), -after)
+        changed = [at + after for at in every if case.recipient[at] != case.donor[at]]
+        unchanged = [at + after for at in every if case.recipient[at] == case.donor[at]]
+    else:
+        changed, unchanged = [], list(range(after - case.shared_end, 0))
+    others = [at for at in unchanged if at != case.position]
+    between = [at for at in others if not changed or at > changed[0]]
+    found = {"earlier": [] if model.causal else [at for at in others if at not in between], "changed": changed}
+    found |= {f"+{n}": [at] for n, at in enumerate(between[:NEAR], 1)}
+    found |= {"further": between[NEAR:], "last": [case.position]}
+    return {role: places for role, places in found.items() if places}
+
+
+def measure(bench: Bench, decisions: Sequence[Case]) -> list[Row]:
+    def alike(case: Case) -> str:
+        return repr(positions(case, bench.model))
+
+    return bench.staged("patch", decisions, lambda batch: _batch(bench, batch), alike)
+
+
+def _batch(bench: Bench, cases: list[Case]) -> Trials:
+    patcher, trials = Patcher(bench.model, cases), []
+    rows = _rows(bench, patcher.recipient)
+    for role, places in positions(cases[0], bench.model).items():
+        for number, (label, sites) in enumerate(rows.items()):
+            if narrowed := _at(patcher.recipient, sites, role, places):
+                effects = zip(cases, patcher.effects(narrowed), strict=True)
+                trials += [Patch(case.id, label, number, role, case.aligned, effect) for case, effect in effects]
+    return trials
+
+
+def _rows(bench: Bench, run: Rollout) -> dict[str, list[Site]]:
+    """Without a residual among its activations, a model is patched in its output channel, after each step."""
+    model = bench.model
+    if names := residuals(model):
+        return layers_of(run, names)
+    assert model.output
+    if model.over == "tokens":
+        return {model.output: [Site(model.output, step) for step in run.channel_steps]}
+    return {label: [Site(model.output, steps)] for label, steps in zip(bench.labels, bench.readings(run), strict=True)}
+
+
+def _at(run: Rollout, sites: list[Site], role: str, places: list[int]) -> list[Site]:
+    """A row's sites at some positions. A site that does not span the prompt stands at its newest position."""
+    model, site = run.model, sites[0]
+    if model.over == "tokens":
+        entering = site.name in model.channels  # a token's state enters the step after it
+        return [one for one in sites if one.step - entering - run.steps in places]
+    if layout_of(model, site.name).has("positions") and (model.over == "depth" or site.step == BEFORE):
+        return [replace(site, positions=places)]
+    return sites if role == "last" else []
+
+
+def recovery_table(trials: list[Row], by: Sequence[str]) -> list[Row]:
+    """Recovery is a ratio of sums, since one pair's gap may be near zero. The rate is the donor token's."""
+    table = []
+    for key, rows in group(trials, by):
+        for subset, members in subsets(rows):
+            shift, gap = (sum(row[name] for row in members) for name in ("shift", "gap"))
+            row = key | {"subset": subset, "recovery": shift / gap if gap > 0 else None, "outcome": "donor"}
+            table.append(row | outcome_rate(members, "donor") | ({} if members else {"note": NO_PAIRS}))
+    return table
+
+
+def handover(rows: list[Row]) -> str | None:
+    """The site from which on the last position recovers over half, and more than the changed ones.
+
+    The final site is no evidence: the logits are read from its last position, which so recovers all.
+    """
+    changed = {row["site"]: row["recovery"] or 0 for row in select(rows, position="changed")}
+    site = None
+    for last in select(rows, position="last")[:-1]:
+        ahead = (last["recovery"] or 0) > max(0.5, changed.get(last["site"], 0))
+        site = (site or last["site"]) if ahead else None
+    return site
+
+
+def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
+    """With a control model, a pair is jointly correct only if both models answer both of its prompts."""
+    models = list(dict.fromkeys(row["model"] for row in select(trials, kind="pair")))
+    trials = select(trials, kind="patch")
+    failed = {row["pair"] for row in trials if not row["jointly_correct"]}
+    trials = [row | {"jointly_correct": row["pair"] not in failed} for row in trials]
+    trials.sort(key=lambda row: (models.index(row["model"]), POSITIONS.index(row["position"]), row["step"]))
+    by = ["model", "position", "step", "site"]
+    unequal = select(trials, aligned=False)
+    mapped = [row for row in trials if row.get("aligned", True)] or unequal
+    tables, (subset, pairs) = {"patch": recovery_table(mapped, by)}, shown_subset(mapped)
+    if unequal and mapped is not unequal:
+        tables["patch_unequal_length"] = recovery_table(unequal, by)
+    shown = select(tables["patch"], subset=subset)
+    is_known = subset != "all" and mapped is not unequal and plan["over"] == "depth"
+    moves = {key["model"]: handover(rows) if is_known else None for key, rows in group(shown, ["model"])}
+    sentences = [
+        f"In {model}, the answer moves from the changed tokens to the last position at {site}."
+        if site
+        else f"In {model}, the last position does not take over before the final block."
+        for model, site in moves.items()
+        if is_known
+    ]
+    if subset == "all":
+        sentences = ["Where the answer moves is not known, since no pair is jointly correct."]
+    both = " in both models" if len(moves) > 1 and subset != "all" else ""
+    length = "unequal length, aligned at their ends" if mapped is unequal else "equal length"
+    total = max(row["total"] for row in shown)
+    sentences.append(f"The maps by position are over {pairs}{both} of {length} ({total}). {RECOVERY}")
+    figure = figures.heat_map(shown, "site", "position", "recovery", "model")
+    return Section("Residual patching", " ".join(sentences), {"patch": figure}, tables), {"handover": moves}

@@ -1,0 +1,1 @@
+"""The presets for a model of a `Task`, whose pairs are programs that the task draws and solves."""

@@ -1,0 +1,194 @@
+"""The `swap`, `injection` and `state` experiments: every arm at every step, from one pair of clean runs."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from rlt.causal.outcomes import intervention_table
+from rlt.causal.rates import in_words
+from rlt.engine.arms import Noise, Site, Write
+from rlt.engine.cases import SIDES, Case, rollout
+from rlt.engine.decoding import Runner, decode
+from rlt.engine.looped import Looped
+from rlt.engine.rollouts import Rollout, run_arm
+from rlt.engine.writing import aligns, layout_of
+from rlt.mechanism.bench import (
+    CLAIMS,
+    OUTCOMES,
+    Bench,
+    Trials,
+    check_control,
+    control,
+    same_swap_steps,
+    shown_subset,
+    swap_steps,
+)
+from rlt.mechanism.settings import ROLE_ARMS, Options, RoleArm
+from rlt.options import Arm
+from rlt.runs import figures
+from rlt.runs.files import Row
+from rlt.runs.results import Section, group, select
+from rlt.runs.trials import PairId, Trial
+
+NamedArm = tuple[str, Arm | RoleArm | None]  # a control has only its name
+Onset = tuple[NamedArm, int]  # an arm, and the step at which it acts
+
+
+@dataclass(frozen=True)
+class Swap(Trial):
+    kind = "intervention"
+    id: PairId
+    arm: str
+    step: int
+    remaining: int
+    strength: float
+    outcome: str
+    output: str
+
+
+def arms_of(model: Looped, experiments: Collection[str], options: Options) -> list[NamedArm]:
+    """`state` includes the injection swap, since the verdict compares the two."""
+    arms: list[NamedArm] = [("identity", None), ("all_channels", None)]
+    if {"injection", "state"} & set(experiments):
+        arms.append(("injection", ROLE_ARMS["injection"]))
+    if "state" in experiments:
+        arms += [("state", ROLE_ARMS["state"]), ("reset", ROLE_ARMS["reset"]), ("noise", RoleArm(noise=options.noise))]
+    if "injection" in experiments:
+        arms += [("attenuation", RoleArm(strength=strength)) for strength in sorted(set(options.attenuation))]
+    if "swap" in experiments:
+        arms += [(f"only {name}", Arm(channels=(name,))) for name in model.channels]
+    return [*arms, *options.arms.items(), *options.extra_arms.items()]
+
+
+def role_writes(model: Looped, arm: RoleArm, step: int) -> list[Write]:
+    carried, reread = (
+        [Site.narrowed(name, step, arm) for name in model.with_role(role)] for role in ("carried", "reread")
+    )
+    if not reread and (arm.injection == "donor" or arm.strength != 1):
+        raise ValueError("the arm changes the injection, and this model has no channel that is reread")
+    writes = [Write(site, arm.state) for site in carried if arm.state != "recipient"]
+    if arm.noise:
+        addresses = [(step, site.name) if number else (step,) for number, site in enumerate(carried)]
+        writes += [Write(site, Noise(0, at), "add", arm.noise) for site, at in zip(carried, addresses, strict=True)]
+    writes += [Write(site) for site in reread if arm.injection == "donor"]
+    return writes + [Write(site, operation="scale", amount=arm.strength) for site in reread if arm.strength != 1]
+
+
+def channel_writes(arm: Arm, step: int, seed: int = 0) -> list[Write]:
+    source = Noise(seed) if arm.source == "noise" else arm.source
+    return [Write(Site.narrowed(name, step, arm), source) for name in arm.channels]
+
+
+def measure(bench: Bench, cases: Sequence[Case], arms: Sequence[NamedArm]) -> list[Row]:
+    return bench.staged("interchange", cases, lambda batch: _batch(bench, batch, arms), same_swap_steps(bench.model))
+
+
+def _onsets(run: Rollout, case: Case, arms: Sequence[NamedArm]) -> dict[Onset, list[Write]]:
+    """The writes of each arm, at each step where it has a site."""
+    model, steps = run.model, swap_steps(run, case)
+    found: dict[Onset, list[Write]] = {}
+    for name, arm in arms:
+        if isinstance(arm, Arm) and not set(arm.channels) <= model.channels.keys():
+            found |= {((name, arm), step): writes for step, writes in _in_activations(run, arm, steps).items()}
+        elif isinstance(arm, Arm):
+            found |= {((name, arm), step): channel_writes(arm, step) for step in steps}
+        else:
+            for step in steps:
+                found[(name, arm), step] = role_writes(model, arm, step) if arm else control(model, name, step)
+    if case.aligned:
+        return found
+    found = {at: writes for at, writes in found.items() if all(aligns(model, write) for write in writes)}
+    found = {at: writes for at, writes in found.items() if at[0][0] != "all_channels"}
+    return found if any(write.source == "donor" for writes in found.values() for write in writes) else {}
+
+
+def _in_activations(run: Rollout, arm: Arm, steps: range) -> dict[int, list[Write]]:
+    """A layer may run before the loop, in some of its steps, or after it."""
+    for name in arm.channels:
+        layout_of(run.model, name)
+    found: dict[int, list[Write]] = {}
+    sites = run.sites(arm.channels)
+    for name in set(arm.channels) & run.model.activations.keys():
+        layers = sorted({site.layers[0] for site in sites if site.name == name and site.layers})
+        if not set(arm.layers or ()) <= set(layers):
+            raise ValueError(f"{name} is computed in the layers {layers} only")
+    for site in sites:
+        is_meant = not (site.layers and arm.layers) or site.layers[0] in arm.layers
+        if is_meant and (site.step in steps or (site.layers and run.model.over != "tokens")):
+            one = arm.model_copy(update={"channels": (site.name,), "layers": site.layers or arm.layers})
+            found.setdefault(site.step, []).extend(channel_writes(one, site.step))
+    return found
+
+
+def _in_the_prompt(write: Write, model: Looped, written: int) -> Write:
+    """Negative positions count from the prompt's end, also while an answer is being written after it."""
+    if model.over != "depth" or not write.site.positions:
+        return write
+    return replace(write, site=replace(write.site, positions=[at - written * (at < 0) for at in write.site.positions]))
+
+
+def _batch(bench: Bench, cases: list[Case], arms: Sequence[NamedArm]) -> Trials:
+    model, checks = bench.model, []
+    shape = rollout(model, cases[:1], "recipient")
+    onsets = _onsets(shape, cases[0], arms)
+
+    def prepare(batch: list[Case]) -> Runner[Onset]:
+        clean = {side: rollout(model, batch, side) for side in SIDES}
+
+        def run(onset: Onset, rows: list[int]) -> Rollout:
+            writes = [_in_the_prompt(write, model, batch[0].written) for write in onsets[onset]]
+            changed = run_arm(clean["recipient"].rows(rows), writes, donor=clean["donor"].rows(rows))
+            (name, arm), _ = onset
+            if arm is None:
+                expected = clean[CLAIMS[name][0]].logits()[rows]  # type: ignore[index]
+                checks.append(check_control(f"{bench.name} at every onset", name, changed, expected))
+            return changed
+
+        return run
+
+    answers = decode(model, cases, list(onsets), prepare) if onsets else {}
+    return checks + [
+        Swap(case.id, name, step, shape.steps - step, getattr(arm, "strength", 1.0), answer.outcome, answer.text)
+        for ((name, arm), step), found in answers.items()
+        for case, answer in zip(cases, found, strict=True)
+    ]
+
+
+def table(trials: list[Row], by: Sequence[str] = ()) -> list[Row]:
+    return intervention_table(trials, ["arm", *by, "step", "remaining"], OUTCOMES)
+
+
+def sections(trials: list[Row], plan: Row) -> list[Section]:
+    trials = select(trials, kind="intervention")
+    subset, pairs = shown_subset(trials)
+    swapped = [row for row in trials if row["arm"] != "attenuation"]
+    axis = "remaining" if plan["over"] == "tokens" else "step"
+    if plan["over"] == "tokens":  # prompts of any length align at their ends
+        swaps = intervention_table(sorted(swapped, key=lambda row: row["remaining"]), ["arm", axis], OUTCOMES)
+    else:
+        swaps = table(swapped)
+    figure = figures.lines(select(swaps, subset=subset), axis, series="outcome", panel="arm", ylabel="share of pairs")
+    text = (
+        f"{_halfway(swaps, subset, axis)} Each panel shows whose answer comes out when an arm changes what enters "
+        f"{plan['step_name']} `step`, with `remaining` steps to go, over {pairs}. A channel that is reread stays "
+        "swapped from then on, and any other is written once. Recipient and donor share whatever is random in their "
+        "initial state."
+    )
+    found = [Section("Every arm at every onset", text, {"interventions": figure}, {"interventions": swaps})]
+    if scaled := table(select(trials, arm="attenuation"), ["strength"]):
+        kept = select(scaled, subset=subset, outcome="recipient")
+        figure = figures.heat_map(kept, "step", "strength", label="answer kept")
+        text = f"The recipient's injection, times `strength` from {plan['step_name']} `step` on, over {pairs}."
+        found.append(Section("Attenuation", text, {"attenuation": figure}, {"attenuation": scaled}))
+    return found
+
+
+def middle_rows(swaps: list[Row], subset: str) -> list[Row]:
+    """Each arm's donor answers at the middle one of its steps, which is fixed before any outcome is seen."""
+    by_arm = group(select(swaps, subset=subset, outcome="donor"), ["arm"])
+    return [rows[len(rows) // 2] for _, rows in by_arm]
+
+
+def _halfway(swaps: list[Row], subset: str, axis: str) -> str:
+    rows = [row for row in middle_rows(swaps, subset) if row["arm"] not in CLAIMS]
+    rates = "; ".join(f"{row['arm']} ({axis} {row[axis]}) in {in_words(row)}" for row in rows)
+    return f"Halfway through their steps, the arms give the donor's answer as follows: {rates}."
