@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -9,10 +10,13 @@ import huginn_eval
 from benchmarks.timing import best_of, command
 from huginn_eval import programs
 from huginn_eval.channels import CleanRun, intervene
-from huginn_eval.experiments.jacobians import summed
-from huginn_eval.model import Huginn, Loop
-from huginn_eval.settings import ARMS
-from huginn_eval.stack import Unrolled, initial_states, trace
+from huginn_eval.looped import LoopedHuginn
+from huginn_eval.model import Huginn, Loop, draw_state
+from huginn_eval.settings import Arm
+from rlt.engine.rollouts import Rollout
+from rlt.mechanism.bench import Bench, state_labels
+from rlt.mechanism.jacobians import summed
+from rlt.runs.run import Run
 from rlt.seeding import generator
 
 LENGTH = 8
@@ -25,13 +29,16 @@ def tokens(count: int, seed: int) -> torch.Tensor:
 def sweep(model: Huginn, ours: torch.Tensor, theirs: torch.Tensor, depth: int) -> list[torch.Tensor]:
     """Both clean answers, and the injection swapped at every onset."""
     recipient, donor = (CleanRun(model, ids, range(len(ids)), depth) for ids in (ours, theirs))
-    swaps = [intervene(recipient, donor, ARMS["injection"], step) for step in range(depth)]
+    swaps = [intervene(recipient, donor, Arm(injection="donor"), step) for step in range(depth)]
     return [recipient.logits(), donor.logits(), *swaps]
 
 
 def rerun_whole(model: Huginn, ours: torch.Tensor, theirs: torch.Tensor, depth: int) -> list[torch.Tensor]:
     """The same logits, with a whole run from the tokens for each onset."""
-    state, context = initial_states(model, ours.shape[1], range(len(ours))), model.context(ours.shape[1])
+    state, context = (
+        torch.stack([draw_state((ours.shape[1], model.architecture.width), seed) for seed in range(len(ours))]),
+        model.context(ours.shape[1]),
+    )
     logits = [model(ids, depth, state)[:, -1] for ids in (ours, theirs)]
     for onset in range(depth):
         loop, swapped = Loop(state, model.inject(ours, context)), model.inject(theirs, context)
@@ -42,16 +49,16 @@ def rerun_whole(model: Huginn, ours: torch.Tensor, theirs: torch.Tensor, depth: 
 
 
 @torch.enable_grad()
-def site_by_site(stack: Unrolled, ids: torch.Tensor) -> torch.Tensor:
+def site_by_site(model: LoopedHuginn, ids: torch.Tensor) -> torch.Tensor:
     """The same Jacobians, with backward passes of its own for each site."""
-    found = []
-    flows = trace(stack, ids, range(len(ids)))
-    for site in stack.lens_sites:
-        source = flows[site].residual.detach().requires_grad_()
-        flow = flows[site]._replace(residual=source)
-        for later in range(site + 1, len(stack.sites)):
-            flow = stack.advance(flow, later)
-        rows = [torch.autograd.grad(total, source, retain_graph=True)[0] for total in flow.residual.sum((0, 1))]
+    found, clean = [], Rollout(model, ids)
+    for steps in model.readings(ids):
+        source = clean.state(steps).state.detach().requires_grad_()
+        loop = clean.state(steps)._replace(state=source)
+        for later in range(steps, clean.steps):
+            loop = model.step(loop, ids, later)
+        totals = model.coda(loop, ids).sum((0, 1))
+        rows = [torch.autograd.grad(total, source, retain_graph=True)[0] for total in totals]
         found.append(torch.stack(rows).mean(2).sum(1))
     return torch.stack(found)
 
@@ -95,11 +102,12 @@ def measure() -> list[dict]:
         work = flops(model, count, 2, 2 * depth + depth * (depth - 1) // 2, 0)
         size = f"{count} pairs, {depth} recurrences"
         rows.append(row("huginn sweep over onsets", size, partial(sweep, *arguments), baseline, work))
-    stack = Unrolled(model, 8)
+    looped = LoopedHuginn(model, 8)
+    bench = Bench(looped, "small", Run(Path(), {}), 64, state_labels(looped, [[0]]))
     for count in (2, 20):
         ids = tokens(count, 0)
-        product = partial(summed, stack, list(zip(ids.tolist(), range(count), strict=True)), 0)
-        baseline = "site by site", partial(site_by_site, stack, ids)
+        product = partial(summed, bench, list(zip(ids.tolist(), range(count), strict=True)), 0)
+        baseline = "site by site", partial(site_by_site, looped, ids)
         rows.append(row("huginn Jacobian lens", f"{count} prompts", product, baseline))
     for count in (25, 250):
         rows.append(command("huginn_eval", f"{count} pairs", f"pairs={count}"))

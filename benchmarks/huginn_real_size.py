@@ -24,9 +24,11 @@ from huginn_eval import checkpoint
 from huginn_eval.architecture import Architecture
 from huginn_eval.channels import CleanRun, intervene
 from huginn_eval.model import Huginn
-from huginn_eval.settings import ARMS
+from huginn_eval.settings import Arm
 from huginn_eval.sources import locate
 from huginn_eval.tokens import huginn_prompter
+from rlt.engine.rollouts import run_arm
+from rlt.mechanism.bench import CLAIMS, control
 
 LIMIT_GB = 10
 
@@ -64,10 +66,13 @@ def load_and_swap(folder: Path) -> dict[str, float]:
         CleanRun(model, torch.tensor([prompter.prompt(f"The capital of {country} is")]), [0], depth)
         for country in ("France", "Italy")
     )
+    recipient.logits(), donor.logits()  # a run computes nothing until it is asked
     cleaned = time.perf_counter()
-    swapped = intervene(recipient, donor, ARMS["injection"], depth // 2)
+    swapped = intervene(recipient, donor, Arm(injection="donor"), depth // 2)
     finished = time.perf_counter()
-    controls = {arm: intervene(recipient, donor, ARMS[arm], depth - 2) for arm in ("identity", "all_channels")}
+    controls = {
+        name: run_arm(recipient, control(recipient.model, name, depth - 2), donor=donor).logits() for name in CLAIMS
+    }
     status = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
     return {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),

@@ -25,7 +25,7 @@ class LoopedHuginn(Looped):
         self.model = self.module = model
         self.recurrences, self.max_tokens = recurrences, model.architecture.context
         self._context = lru_cache(LENGTHS_KEPT)(model.context)
-        blocks: list[Block] = [*model.prelude, *model.core_block, *model.coda]  # type: ignore[list-item]
+        blocks: list[Block] = [*model.prelude, *model.core_block, *model.coda]
         heads = model.architecture.heads
         joining = [block.attn.proj for block in blocks]
         self.activations = {

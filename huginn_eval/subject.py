@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -68,5 +67,8 @@ def _candidate(source: Source, settings: EvalSettings, loop: DampedLoop, taken: 
 
     context = decoder.inspect(source, loop, dtype, device)
     prompter = decoder_prompter(source, settings.as_chat, settings.system)
-    read_decoder = partial(decoder.load, source, loop, dtype, device)
+
+    def read_decoder() -> Looped:
+        return decoder.load(source, loop, dtype, device)
+
     return Candidate(name, source, True, decoder.Decoder.channels, prompter, context, read_decoder)

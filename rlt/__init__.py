@@ -17,6 +17,13 @@ _HOMES = {
     "Checkpoint": "rlt.checkpoint",
     "load": "rlt.checkpoint",
     "run": "rlt.commands",
+    "examine": "rlt.examination",
+    **dict.fromkeys(("Looped", "Channel", "Activation"), "rlt.engine.looped"),
+    **dict.fromkeys(("Prompter", "Words", "Tokenized"), "rlt.engine.prompters"),
+    **dict.fromkeys(("Site", "Write", "Noise"), "rlt.engine.arms"),
+    **dict.fromkeys(("Rollout", "run_arm"), "rlt.engine.rollouts"),
+    "attention_weights": "rlt.engine.attention",
+    "check_model": "rlt.engine.conformance",
 }
 __all__ = list(_HOMES)
 

@@ -21,11 +21,18 @@ def check(name: str, error: float, tolerance: float) -> Row:
     return {"kind": "check", "check": name, "error": float(error), "tolerance": float(tolerance)}
 
 
-def check_same(name: str, found: Tensor, expected: Tensor, dtype: torch.dtype) -> Row:
+def tolerance_for(expected: Tensor, dtype: torch.dtype) -> float:
     """The one rule for two ways to compute the same logits or vectors, in a model whose weights are of `dtype`."""
-    size = max(SMALLEST_SIZE, expected.abs().nan_to_num(0, 0).max().item())
-    share = ROUNDING if torch.finfo(dtype).bits >= 32 else COARSE_ROUNDING
-    return check(name, largest_difference(found, expected), share * size)
+    size = max(SMALLEST_SIZE, expected.float().abs().nan_to_num(0, 0).max().item())
+    return size * (ROUNDING if torch.finfo(dtype).bits >= 32 else COARSE_ROUNDING)
+
+
+def check_same(name: str, found: Tensor, expected: Tensor, dtype: torch.dtype) -> Row:
+    return check(name, largest_difference(found, expected), tolerance_for(expected, dtype))
+
+
+def is_same(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    return largest_difference(found, expected) <= tolerance_for(expected, dtype)
 
 
 def worst_checks(trials: list[Row]) -> list[Row]:
@@ -37,7 +44,8 @@ def worst_checks(trials: list[Row]) -> list[Row]:
 
 def largest_difference(first: Tensor, second: Tensor) -> float:
     """Infinite if either holds a NaN, so that a later `max` cannot drop it."""
-    return (first.float() - second.float()).abs().nan_to_num(float("inf"), float("inf")).max().item()
+    differences = torch.where(first == second, 0, first.float() - second.float())  # a masked logit is minus infinity
+    return differences.abs().nan_to_num(float("inf"), float("inf")).max().item()
 
 
 def check_disjoint(**splits: Iterable[Hashable]) -> Row:

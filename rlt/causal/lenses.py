@@ -34,9 +34,16 @@ class JacobianLens:
 
 
 def summed_jacobians(
-    target: Float[Tensor, "batch target"], sources: Sequence[Float[Tensor, "batch width"]]
+    target: Float[Tensor, "batch target"], sources: Sequence[Float[Tensor, "batch width"]], at_once: bool = False
 ) -> Float[Tensor, "sites target width"]:
-    """The Jacobian from each source to the target, summed over the batch, whose rows must be independent."""
+    """The Jacobian from each source to the target, summed over the batch, whose rows must be independent.
+
+    `at_once` takes one batched backward pass in place of one for each dimension of the target.
+    """
+    if at_once:
+        basis = torch.eye(target.shape[1]).to(target)
+        gradients = torch.autograd.grad(target.sum(0), sources, basis, retain_graph=True, is_grads_batched=True)
+        return torch.stack([gradient.sum(1) for gradient in gradients])
     rows = []
     for total in target.sum(0):
         gradients = torch.autograd.grad(total, sources, retain_graph=True, materialize_grads=True)

@@ -26,7 +26,7 @@ class _LastAttention(TorchFunctionMode):
 
 
 def attention_weights(run: Rollout, site: Site) -> Float[Tensor, "batch heads queries keys"] | None:
-    """Those of the attention that comes last before one layer's activation; None if the model attends in another way."""
+    """Those of the last attention before one layer's activation; None if the model attends in another way."""
     if site.layers is None or len(site.layers) != 1:
         raise ValueError("attention weights belong to one layer; give the site layers=[LAYER]")
     run.layers_of(site)  # the site exists, and the earlier states are computed

@@ -39,7 +39,7 @@ def decode(
     answers: dict[tuple[A, int], Answer] = {}
     waiting: dict[Branch, set[A]] = {(number, ()): set(arms) for number in range(len(cases))}
     while waiting:
-        following = defaultdict(set)
+        following: dict[Branch, set[A]] = defaultdict(set)
         for batch in partition_all(len(cases), waiting):
             run = prepare([cases[number].followed_by(tokens) for number, tokens in batch])
             for arm in arms:
@@ -65,10 +65,11 @@ def best_tokens(logits: Logits) -> Tensor:
     return best.indices
 
 
-def next_outputs(run: Rollout) -> list[int] | list[str]:
+def next_outputs(run: Rollout) -> Sequence[int | str]:
     """Each row's next token, or its whole answer if the model gives that at once."""
     model = run.model
-    if model.offers("write_answers"):
+    # `write_answers` makes a pass for each token, and a write to the readout's activations is defined on one pass.
+    if model.offers("write_answers") and not run.activation_writes(run.steps):
         return run.finish(model.write_answers)
     tokens = best_tokens(run.logits()).tolist()
     return [model.prompter.decode(cells) for cells in tokens] if model.grid else tokens

@@ -38,6 +38,12 @@ class Layout:
     def has(self, axis: str) -> bool:
         return any(axis in group for group in self._groups)
 
+    def positions_in(self, tensor: Tensor) -> int:
+        groups = self._groups[self._groups.index(["batch"]) :]
+        if ["positions"] not in groups:
+            raise ValueError(f"the axes {self.axes!r} have no axis of positions alone")
+        return tensor.shape[groups.index(["positions"])]
+
     def picks(self, tensors: Sequence[Tensor], narrowing: Narrowing, name: str) -> dict[int, Picks]:
         """For each of a site's tensors that the narrowing touches, the entries that it means."""
         if not narrowing:

@@ -47,7 +47,7 @@ class Rollout:
             )
         while step not in self._states:
             known = max(one for one in self._states if one < step)
-            if self.model.offers("advance") and not self._hooked(known):
+            if self.model.offers("advance") and not self.activation_writes(known):
                 stop = min([step, *(one for one in self.writes if one > known)])
                 self._enter(stop, self.model.advance(self._states[known], self.inputs, known, stop))
             else:
@@ -132,7 +132,7 @@ class Rollout:
             return self._with_hooks(step, lambda: model.readout(state, inputs), names, found)
         return self._with_hooks(step, lambda: model.step(state, inputs, step), names, found)
 
-    def _hooked(self, step: int) -> list[Write]:
+    def activation_writes(self, step: int) -> list[Write]:
         return [write for write in self.writes.get(step, ()) if write.site.name in self.model.activations]
 
     def _with_hooks(
@@ -140,7 +140,7 @@ class Rollout:
     ) -> Any:
         """`compute()`, under the step's writes to activations, and with those in `names` kept in `found`."""
         # A source may run the same modules, so it is read before they are hooked.
-        waiting = {write: self._given(write) for write in self._hooked(step)}
+        waiting = {write: self._given(write) for write in self.activation_writes(step)}
         if not waiting and not names:
             return compute()
 

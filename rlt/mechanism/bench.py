@@ -62,7 +62,7 @@ class Bench:
 
     @property
     def inner(self) -> int:
-        """How many of the labelled states have more to pass than the unembedding, so that a change there tests something."""
+        """How many of the labelled states have more to pass than the unembedding: only there is a change a test."""
         return len(self.labels) - (not self.model.offers("coda"))
 
 
@@ -75,7 +75,7 @@ def state_labels(model: Looped, prompts: Iterable[Sequence[int]]) -> list[str]:
 
 
 def swap_steps(run: Rollout, case: Case) -> range:
-    """The steps at which the donor's channels should give its answer: in a loop over tokens, once they differ no more."""
+    """Those at which the donor's channels should give its answer: in a loop over tokens, after the last difference."""
     return range(run.steps - case.shared_end if run.model.over == "tokens" else 0, run.steps)
 
 

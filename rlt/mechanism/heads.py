@@ -149,7 +149,7 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
             f"{percent(chosen['recovery'])}.{others}"
         )
     sentences.append(
-        f"The layer, and the fewest heads that recover {percent(ENOUGH)} as much as it, were chosen on validation pairs."
+        f"The layer, and the fewest heads that recover {percent(ENOUGH)} as much as it, were chosen on validation."
         if circuits
         else "No heads are named, since there are no validation pairs to choose them on."
     )

@@ -27,6 +27,7 @@ Jacobians = Float[Tensor, "sites target width"]
 Prompt = tuple[Sequence[int], int]  # tokens and seed
 
 DIMENSION_BUDGET, FEWEST_PROMPTS = 8192, 16  # by default prompts = budget / width, but no fewer than this
+SLOT_ROWS = 384  # prompts times rows of a Jacobian, in one backward pass through slots
 BATCH_DIMENSIONS = 4096  # prompts in a batch times width: bounds the activations kept for the backward passes
 
 
@@ -115,8 +116,10 @@ def _summed_in_one_pass(bench: Bench, prompts: Sequence[Prompt], skip: int, labe
     writes = [Write(Site(model.output, steps), nudge, "add") for steps, nudge in zip(writable, spread, strict=True)]
     target = final_output(run_arm(clean, writes)).float()
     target = (target * counted).sum(1) if target.ndim == 3 else target
-    rows = tqdm(target.split(1, dim=1), desc=label, unit="dimension", delay=2, mininterval=1)
-    found = [torch.cat([summed_jacobians(row, nudges).cpu() for row in rows], dim=1)] if nudges else []
+    # A slot has one position, which is too little work for a backward pass of its own.
+    at_once = max(1, SLOT_ROWS // len(prompts)) if model.over == "slots" else 1
+    parts = tqdm(target.split(at_once, dim=1), desc=label, unit="pass", delay=2, mininterval=1)
+    found = [torch.cat([summed_jacobians(part, nudges, at_once > 1).cpu() for part in parts], 1)] if nudges else []
     # A loop over tokens unembeds its last state as it is.
     identity = len(prompts) * torch.eye(target.shape[1]).expand(len(bench.labels) - len(writable), -1, -1)
     return torch.cat([*found, identity] if len(identity) else found)

@@ -47,7 +47,7 @@ def read(run: Rollout, steps: int, position: int, jacobian: Tensor | None) -> di
         vectors = vectors[:, position] if vectors.ndim == 3 else vectors
         logits["logit"] = model.unembed(vectors)
     if model.offers("coda") or not logits:
-        found = run.stopped(steps).logits()
+        found = run.stopped(steps + (model.over == "slots")).logits()  # a slot counts once it has been fed back
         logits["coda" if model.offers("coda") else "readout"] = found[:, position] if model.grid else found
     if jacobian is not None:
         logits["jacobian"] = JacobianLens(jacobian, model.unembed)(vectors)

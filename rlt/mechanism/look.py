@@ -49,7 +49,8 @@ def measure(bench: Bench, prompt: str, top: int, seed: int, jacobians: Jacobians
 
 def _answer(model: Looped, run: Rollout) -> str:
     """A model of whole words answers with one. Any other writes until it stops, or for `ANSWER_TOKENS`."""
-    prompter, tokens = model.prompter, []
+    prompter = model.prompter
+    tokens: list[int] = []
     room = (model.max_tokens or run.inputs.shape[1] + ANSWER_TOKENS) - run.inputs.shape[1] + 1
     while len(tokens) < (1 if prompter.whole_words else min(ANSWER_TOKENS, room)):
         (output,) = next_outputs(run)

@@ -90,7 +90,7 @@ def residuals(model: Looped) -> list[str]:
 
 
 def positions(case: Case, model: Looped) -> dict[str, list[int]]:
-    """By role, counted from the end. Prompts of unequal length have only the tokens that follow their last difference."""
+    """By role, counted from the end. Prompts of unequal length have only the tokens after their last difference."""
     after = case.written if model.over == "slots" else 0  # such a model reads the start of its answer after its loop
     if case.aligned:
         every = range(-len(case.recipient), -after)

@@ -116,7 +116,7 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
     text = (
         f"A probe reads the label from {place} in {in_words(probe)} of test prompts, against "
         f"{percent(control['rate'])} with shuffled labels and {percent(commonest)} for always naming the commonest of "
-        f"{len(labels)}. That place is {'the best on validation prompts' if candidates else 'the last one'}. A probe is a "
+        f"{len(labels)}. That place is {'the best on validation' if candidates else 'the last one'}. A probe is a "
         "logistic regression fitted on calibration prompts, so it never names a label that those lack."
     )
     figure = figures.lines(test, "step", series="lens", panel="channel", ylabel="label read")

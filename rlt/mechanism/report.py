@@ -8,7 +8,7 @@ from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, select, without_kind
 
 # What a plan of format 1 leaves unsaid, since it was always so.
-FORMAT_1 = {"gate": 0.5, "over": "depth", "step_name": "recurrence"}
+FORMAT_1: Row = {"gate": 0.5, "over": "depth", "step_name": "recurrence"}
 CONCLUSIONS = ("follows", "memory", "memory_low", "memory_high", "smallest_rank")
 CONCLUSIONS_BY_MODEL = ("handover", "heads")
 

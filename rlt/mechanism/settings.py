@@ -1,11 +1,11 @@
 """The options of the experiments that run on every model. Nothing here loads torch."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from rlt.options import Arm
-from rlt.settings import GATE, Count, Index, Narrowed, Settings, Share
+from rlt.settings import GATE, Count, Index, Narrowed, RunSettings, Settings, Share
 
 Experiment = Literal["swap", "injection", "state", "depth", "patch", "probe", "lens", "edit", "subspace", "look"]
 ArmName = Annotated[str, Field(pattern=r"^\w{1,40}$")]
@@ -81,3 +81,12 @@ class Options(Settings):
         if self.experiment == "edit" and not self.lens.jacobian:
             raise ValueError("an edit follows the Jacobian lens, so it cannot have lens.jacobian=false")
         return self
+
+
+class ExamineSettings(Options, RunSettings):
+    """`python -m rlt`."""
+
+    plugin: str | None = None
+    model: str = Field("register", min_length=1)  # a `Looped` of the plugin, or a checkpoint of `rlt.train`
+    options: dict[str, Any] = Field(default_factory=dict)  # for the constructor of a plugin's model
+    check_code: bool = True  # false: load a checkpoint even if this code computes something else with it

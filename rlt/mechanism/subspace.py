@@ -56,8 +56,8 @@ def require_labels(cases: Sequence[Case]) -> None:
     for split in SPLITS:
         if not any(map(differs, in_split(cases, split))):
             raise ValueError(
-                f"a subspace needs pairs whose labels differ in every split, and the {split} split has none that can be "
-                "swapped. Give 20 unrelated pairs or more, or a column `split`"
+                f"a subspace needs pairs whose labels differ in every split, and the {split} split has none that can "
+                "be swapped. Give 20 unrelated pairs or more, or a column `split`"
             )
 
 

@@ -19,13 +19,13 @@ from rlt.mechanism.settings import Experiment, Options
 from rlt.runs.memory import FLOAT_BYTES, require_room
 from rlt.runs.provenance import digest
 from rlt.runs.results import Results
-from rlt.runs.run import Run, execute
+from rlt.runs.run import Analysis, Run, execute
 from rlt.runs.trials import Note, Trial, as_rows
 from rlt.runs.weights import evaluation_mode, fingerprint
 from rlt.seeding import derive
 from rlt.settings import RunSettings
 
-ON_PAIRS = [name for name in get_args(Experiment) if name != "look"]
+ON_PAIRS: list[str] = [name for name in get_args(Experiment) if name != "look"]
 ROLES = ("model", "control")
 JACOBIAN_COPIES = 5  # two halves, the batch that is being added, and their copies on the way to a file
 
@@ -75,13 +75,16 @@ def run_suite(
     experiments: Sequence[str] = ON_PAIRS,
     hashes: Mapping[str, str] | None = None,
     held: Sequence[Any] = (),
+    about: Sequence[Trial] = (),
+    analysis: Analysis = analyse,
 ) -> Results:
     """`options.experiment`, or for `all` those of `experiments` that apply, on the first of the named `models`.
 
-    A second model is a control, for lenses and patching. `hashes` and `held` are as for `execute`.
+    A second model is a control, for lenses and patching. `hashes` and `held` are as for `execute`. `about` joins the
+    trials, for an `analysis` that adds to the report.
     """
     name, model = next(iter(models.items()))
-    asked = list(experiments) if options.experiment == "all" else [options.experiment]
+    asked: list[str] = list(experiments) if options.experiment == "all" else [options.experiment]
     refused = {one: f"{one} does not apply to {name}: {why}" for one in asked if (why := refusal(model, one))}
     if options.experiment in refused:
         raise ValueError(f"experiment={refused[options.experiment]}")
@@ -102,7 +105,7 @@ def run_suite(
             for (label, one), own, role in zip(models.items(), cases, ROLES, strict=False)
         ]
         with torch.no_grad():
-            return notes + worst_checks(as_rows(_measure(benches, cases, names, options, settings.seed)))
+            return worst_checks(as_rows([*about, *notes, *_measure(benches, cases, names, options, settings.seed)]))
 
     with ExitStack() as modes:
         for role, (label, one), own in zip(ROLES, models.items(), cases, strict=False):
@@ -111,7 +114,7 @@ def run_suite(
             hashes[f"{role}_weights"] = fingerprint(one.module.state_dict())
             hashes[f"{role}_tokens"] = digest([(case.recipient, case.donor) for case in own])
         label = f"{command.removesuffix('_eval')}-{name.rpartition('/')[2]}-{options.experiment}"
-        return execute(command, settings, measure, analyse, label=label, hashes=hashes, held=held)
+        return execute(command, settings, measure, analysis, label=label, hashes=hashes, held=held)
 
 
 def _without_pairs(cases: list[Case], asked: list[str], options: Options) -> dict[str, str]:
@@ -253,4 +256,4 @@ def _lenses(bench: Bench, cases: list[Case], decisions: list[Case], options: Opt
     note = Note(
         f"No lens direction was edited in {bench.name}: that needs validation pairs, and a step after the edit."
     )
-    return [*agreement, *lens.measure(bench, test, fitted), *(edits or [note])]
+    return [*agreement, *lens.measure(bench, test, fitted), *edits, *[note] * (not edits)]

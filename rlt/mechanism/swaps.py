@@ -8,7 +8,7 @@ from rlt.causal.rates import in_words
 from rlt.engine.arms import Noise, Site, Write
 from rlt.engine.cases import SIDES, Case, rollout
 from rlt.engine.decoding import Runner, decode
-from rlt.engine.looped import Looped
+from rlt.engine.looped import BEFORE, Looped
 from rlt.engine.rollouts import Rollout, run_arm
 from rlt.engine.writing import aligns, layout_of
 from rlt.mechanism.bench import (
@@ -94,11 +94,25 @@ def _onsets(run: Rollout, case: Case, arms: Sequence[NamedArm]) -> dict[Onset, l
         else:
             for step in steps:
                 found[(name, arm), step] = role_writes(model, arm, step) if arm else control(model, name, step)
+    found = _within_caches(run, found)
     if case.aligned:
         return found
     found = {at: writes for at, writes in found.items() if all(aligns(model, write) for write in writes)}
     found = {at: writes for at, writes in found.items() if at[0][0] != "all_channels"}
     return found if any(write.source == "donor" for writes in found.values() for write in writes) else {}
+
+
+def _within_caches(run: Rollout, onsets: dict[Onset, list[Write]]) -> dict[Onset, list[Write]]:
+    """Without the steps at which a growing channel does not yet have an arm's positions. The last must have them."""
+
+    def exists(site: Site) -> bool:
+        if not site.positions or site.name not in run.model.with_role("appended") or site.step == run.steps - 1:
+            return True
+        needed = max(at + 1 if at >= 0 else -at for at in site.positions)
+        tensors = run.tensors(Site(site.name, site.step))
+        return layout_of(run.model, site.name).positions_in(tensors[0]) >= needed
+
+    return {onset: writes for onset, writes in onsets.items() if all(exists(write.site) for write in writes)}
 
 
 def _in_activations(run: Rollout, arm: Arm, steps: range) -> dict[int, list[Write]]:
@@ -113,6 +127,10 @@ def _in_activations(run: Rollout, arm: Arm, steps: range) -> dict[int, list[Writ
             raise ValueError(f"{name} is computed in the layers {layers} only")
     for site in sites:
         is_meant = not (site.layers and arm.layers) or site.layers[0] in arm.layers
+        if site.layers and arm.positions and run.model.over == "slots" and site.step != BEFORE:
+            continue  # positions are the prompt's, and these steps come after it
+        if site.layers and arm.positions and run.model.over == "tokens":
+            raise ValueError(f"{site.name} has only the newest token at each step, so it takes no positions")
         if is_meant and (site.step in steps or (site.layers and run.model.over != "tokens")):
             one = arm.model_copy(update={"channels": (site.name,), "layers": site.layers or arm.layers})
             found.setdefault(site.step, []).extend(channel_writes(one, site.step))

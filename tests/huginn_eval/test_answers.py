@@ -7,15 +7,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from huginn_eval.cases import at_decision, encode
-from huginn_eval.decoding import decode
 from huginn_eval.sources import locate
 from huginn_eval.templates import template_pairs
 from huginn_eval.tokens import huginn_prompter
 from rlt.engine.answers import judge
+from rlt.engine.cases import at_decision, encode
+from rlt.engine.decoding import decode
+from rlt.engine.looped import Looped
 from rlt.engine.pairs import Pair
 
 START, END_TURN = 65504, 65508
+
+
+def speaking(prompter):
+    model = Looped()
+    model.prompter = prompter
+    return model
 
 
 @pytest.fixture(scope="module")
@@ -64,12 +71,13 @@ def prompter(reference):
 def test_a_scripted_model_is_scored_by_its_text(prompter, answers, text, outcome):
     case = encode(Pair("It is", answers[0], "He is", answers[1]), prompter, 0, None)
     script = [*prompter.tokenizer.encode(text, add_special_tokens=False).ids, END_TURN]
-    subject = SimpleNamespace(prompter=prompter, stack=SimpleNamespace(max_tokens=None))
+    subject = speaking(prompter)
 
     def prepare(batch):
         (written,) = {one.recipient[len(case.recipient) :] for one in batch}
         assert list(written) == script[: len(written)] and batch[0].donor[len(case.donor) :] == written
-        return lambda arm, rows: torch.nn.functional.one_hot(torch.tensor([script[len(written)]])).float()
+        logits = torch.nn.functional.one_hot(torch.tensor([script[len(written)]])).float()
+        return lambda arm, rows: SimpleNamespace(model=subject, logits=lambda: logits)
 
     assert decode(subject, [case], ["arm"], prepare)["arm"][0].outcome == outcome
 
@@ -103,7 +111,7 @@ def test_the_decision_is_the_first_token_that_differs(prompter):
     cases = [
         encode(Pair("a is", first, "b is", second), prompter, 0, None) for first, second in [("12", "15"), ("1", "12")]
     ]
-    (decision,) = at_decision(cases, prompter)
+    (decision,) = at_decision(cases, speaking(prompter))
     assert prompter.decode(decision.donor) == "b is 1"
     assert [prompter.decode([token]) for token in decision.tokens] == ["2", "5"]
 

@@ -10,8 +10,10 @@ from huginn_eval import decoder
 from huginn_eval.decoder import Decoder
 from huginn_eval.settings import DampedLoop
 from huginn_eval.sources import locate
-from huginn_eval.stack import resume, trace
 from huginn_eval.tokens import decoder_prompter
+from rlt.engine.arms import Site, Write
+from rlt.engine.conformance import faults
+from rlt.engine.rollouts import Rollout, run_arm
 
 IDS = torch.tensor([[1, 5, 7, 2, 9, 11], [3, 3, 8, 1, 4, 6]])
 
@@ -19,18 +21,27 @@ IDS = torch.tensor([[1, 5, 7, 2, 9, 11], [3, 3, 8, 1, 4, 6]])
 @pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "gemma2", "gpt2", "bloom"])
 def test_every_site_leads_to_the_models_own_logits(random_decoder, model_type):
     stack = Decoder(model := random_decoder(model_type))
-    own, flows = model(IDS, output_hidden_states=True), trace(stack, IDS, [])
-    assert stack.sites == [f"layer.{i}" for i in range(6)]
-    assert_close([flow.residual for flow in flows[:-1]], list(own.hidden_states[1:-1]))
-    for site, flow in enumerate(flows):
-        assert_close(resume(stack, flow, site), own.logits[:, -1])
+    own, run = model(IDS, output_hidden_states=True), Rollout(stack, IDS)
+    assert stack.labels == [f"layer.{i}" for i in range(6)]
+    assert_close([run.state(step).residual for step in range(6)], list(own.hidden_states[:-1]))
+    assert_close(run.logits(), own.logits[:, -1])
+    assert faults(stack, IDS[[0, 1, 0]]) == []
+    assert {site.name for site in run.sites()} == {"residual", "attention", "mlp"}
+
+
+def test_a_silenced_head_is_one_whose_weights_are_zero(random_decoder):
+    stack = Decoder(model := random_decoder("qwen3"))
+    silenced = run_arm(Rollout(stack, IDS), [Write(Site("attention", 2, heads=[1]), "zero")]).logits()
+    assert not torch.allclose(silenced, model(IDS).logits[:, -1], atol=1e-3)
+    model.model.layers[2].self_attn.o_proj.weight[:, 8:16] = 0
+    assert_close(silenced, model(IDS).logits[:, -1])
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "qwen3"])
 @pytest.mark.parametrize("repeats", [1, 3])
 def test_the_damped_loop_is_its_formula(random_decoder, model_type, repeats):
     stack = Decoder(model := random_decoder(model_type), DampedLoop(repeats=repeats, layers=(2, 3)))
-    found, layers = resume(stack, stack.start(IDS, []), -1), model.model.layers
+    found, layers = Rollout(stack, IDS).logits(), model.model.layers
 
     def through(x):
         """g(x) and the logits, from the model's own forward pass with hooks."""
@@ -48,7 +59,7 @@ def test_the_damped_loop_is_its_formula(random_decoder, model_type, repeats):
     with layers[4].register_forward_pre_hook(lambda _, args: (x, *args[1:])):
         assert_close(found, model(IDS).logits[:, -1], atol=1e-4, rtol=0)
     assert torch.allclose(found, model(IDS).logits[:, -1], atol=1e-5) == (repeats == 1)
-    assert stack.sites[-3:] == [f"repeat.{repeats - 1}.layer.3", "layer.4", "layer.5"]
+    assert stack.labels[-3:] == [f"repeat.{repeats - 1}.layer.3", "layer.4", "layer.5"]
 
 
 def test_the_default_loop_is_the_middle_four_layers(random_decoder):
@@ -57,12 +68,15 @@ def test_the_default_loop_is_the_middle_four_layers(random_decoder):
         Decoder(random_decoder("qwen3"), DampedLoop(layers=(4, 6)))
 
 
-def test_an_encoder_is_refused():
+def test_an_encoder_is_refused_before_its_weights_are_read(tmp_path):
     config = transformers.BertConfig(
         hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8, initializer_range=1.0
     )
     with pytest.raises(ValueError, match="no causal decoder"):
         Decoder(transformers.BertLMHeadModel(config))
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no causal decoder"):
+        decoder.inspect(locate(tmp_path), DampedLoop(), torch.float32, torch.device("cpu"))
 
 
 def test_a_model_that_works_between_its_layers_is_refused(random_decoder):
@@ -92,12 +106,12 @@ def test_missing_tensors_are_not_filled_in_at_random(qwen_folder, tmp_path):
 @pytest.mark.parametrize("model_type", ["qwen2", "gemma2", "bloom"])
 def test_the_controls_reference_is_the_same_model(random_decoder, model_type, repeats):
     stack = Decoder(random_decoder(model_type), DampedLoop(repeats=repeats))
-    assert_close(stack.own_logits(IDS, []), resume(stack, stack.start(IDS, []), -1))
+    assert_close(stack.own_logits(IDS, []), Rollout(stack, IDS).logits())
 
 
 def test_a_bfloat16_head_keeps_float32_digits(random_decoder):
     stack = Decoder(model := random_decoder("qwen3").bfloat16())
-    residual = trace(stack, IDS, [])[-1].residual[:, -1]
+    residual = Rollout(stack, IDS).state().residual[:, -1]
     exact = model.model.norm(residual).double() @ model.lm_head.weight.double().T
     assert_close(stack.unembed(residual).double(), exact, rtol=0, atol=1e-5)
 

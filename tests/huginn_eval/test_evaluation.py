@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import huginn_eval
-from huginn_eval import channels
-from huginn_eval.experiments import interchange
-from huginn_eval.report import analyse
-from huginn_eval.stack import Unrolled
+from huginn_eval.looped import LoopedHuginn
+from rlt.mechanism import swaps
+from rlt.mechanism.report import analyse
 from rlt.runs.files import read_rows
 from rlt.runs.results import select
 
@@ -66,7 +65,7 @@ def test_every_experiment_runs_and_is_rebuilt_from_its_trials(run):
 
 
 def test_an_interrupted_run_resumes_and_the_batch_size_changes_nothing(run, monkeypatch):
-    whole, calls, real = run("whole", experiment="state"), [], interchange._batch
+    whole, calls, real = run("whole", experiment="state"), [], swaps._batch
 
     def failing_once(*arguments):
         calls.append(arguments)
@@ -74,26 +73,32 @@ def test_an_interrupted_run_resumes_and_the_batch_size_changes_nothing(run, monk
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(interchange, "_batch", failing_once)
+    monkeypatch.setattr(swaps, "_batch", failing_once)
     with pytest.raises(KeyboardInterrupt):
         run(experiment="state", batch_size=4)
-    assert run(experiment="state", batch_size=4).tables == whole.tables
+    resumed = run(experiment="state", batch_size=4).tables
+    assert resumed | {"checks": None} == whole.tables | {"checks": None}  # those hold each batch's rounding
     assert len(calls) == 3 + 1
 
 
 def test_a_run_fails_if_all_channels_misses_one(run, monkeypatch):
-    def without_state(recipient, donor, arm, *site):
-        return channels.intervene(recipient, donor, arm.model_copy(update={"state": "recipient"}), *site)
-
-    monkeypatch.setattr(interchange, "intervene", without_state)
+    control = swaps.control
+    monkeypatch.setattr(swaps, "control", lambda *arguments: control(*arguments)[1:])
     with pytest.raises(ValueError, match="all_channels reproduces the donor' failed"):
         run(experiment="injection")
 
 
 def test_a_run_fails_if_the_model_is_not_repeatable(run, monkeypatch):
-    monkeypatch.setattr(Unrolled, "unembed", lambda self, x: self.model.unembed(x + torch.rand_like(x)))
+    monkeypatch.setattr(LoopedHuginn, "unembed", lambda self, x: self.model.unembed(x + torch.rand_like(x)))
     with pytest.raises(ValueError, match="identity changes nothing' failed"):
         run(experiment="patch")
+
+
+def test_a_model_below_the_gate_gets_no_verdict_unless_the_gate_is_lowered(run):
+    weak = run(experiment="state", recurrences=2, pairs=64)
+    assert "fails the capability gate of 95" in weak.finding and "follows" not in weak.finding
+    assert weak.summary["follows"] is weak.summary["memory"] is None and weak.summary["jointly_correct"] > 6
+    assert run("lowered", experiment="state", recurrences=2, pairs=64, gate=0.3).summary["memory"] is not None
 
 
 def test_bfloat16_passes_its_controls(run):
@@ -106,7 +111,7 @@ def test_a_decoder_runs_what_applies(run, qwen_folder):
     assert {row["lens"] for row in results.tables["lens"]} == {"logit", "jacobian"}
     assert "repeat.1.layer.2" in {row["site"] for row in results.tables["patch"]}
     assert {row["arm"] for row in results.tables["interventions"]} == {"identity", "all_channels"}
-    assert any("has no injection" in section.text for section in results.sections)
+    assert any("no channel that is reread" in section.text for section in results.sections)
 
 
 def test_model_and_control_are_patched_on_the_same_pairs(run, qwen_folder):
@@ -121,7 +126,10 @@ def test_model_and_control_are_patched_on_the_same_pairs(run, qwen_folder):
 def test_own_pairs_of_unequal_length_are_counted(run, tmp_path):
     (tmp_path / "own.csv").write_text(HEADER + "+1 +1 neg +1,4,+2 +1 neg +1,3\n+1 +2,3,+1 +2 +1,4\n")
     results = run(prompts=str(tmp_path / "own.csv"))
-    assert (results.summary["pairs"], results.summary["unequal_length"]) == (1, 1)
+    assert (results.summary["pairs"], results.summary["unequal_length"]) == (2, 1)
+    assert {row["total"] for row in results.tables["interventions"]} == {1}  # a state has a vector for each token
+    assert {row["total"] for row in results.tables["lens"] if row["subset"] == "all"} == {2}
+    assert {row["position"] for row in results.tables["patch_unequal_length"]} == {"last"}
     assert select(results.tables["unequal_length"], recipient_tokens=3, donor_tokens=4)
     assert "edits" not in results.tables
 
@@ -144,14 +152,13 @@ def test_a_model_that_is_never_right_gets_null_rates(run, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model": "QWEN", "experiment": "injection"}, "it has no injection"),
-        ({"model": "QWEN", "experiment": "state"}, "carries no state"),
-        ({"model": "QWEN", "experiment": "depth"}, "does not apply"),
+        ({"model": "QWEN", "experiment": "injection"}, "no channel that is reread"),
+        ({"model": "QWEN", "experiment": "state"}, "no channel that is reread"),
         ({"model": "QWEN", "recurrences": 4}, "loop.repeats"),
         ({"loop": {"repeats": 2}}, "recurrences="),
         ({"control": "QWEN", "experiment": "depth"}, "lens and patch"),
         ({"prompts": "templates"}, "no word 'The'"),
-        ({"prompts": "absent.csv"}, "not templates, register or a file"),
+        ({"prompts": "absent.csv"}, "neither a file nor"),
         ({"pairs": "mine.csv"}, "prompts=FILE"),
         ({"chat": True}, "has none"),
         ({"arms": {"state": {}}}, "built in"),
@@ -199,14 +206,14 @@ def test_the_command_runs_offline_and_keeps_text_as_text(command, tmp_path):
 
 @pytest.mark.slow
 def test_smollm2_answers_fifty_template_pairs(run, monkeypatch):
-    monkeypatch.setattr("huginn_eval.experiments.patch.measure", lambda *_: [])  # minutes at this size
+    monkeypatch.setattr("rlt.mechanism.patch.measure", lambda *_: [])  # minutes at this size
     results = run(model="HuggingFaceTB/SmolLM2-135M-Instruct", experiment="patch", pairs=256)
     assert results.summary["jointly_correct"] >= 50
 
 
 def test_the_identity_control_fails_when_the_blocks_are_run_wrongly(run, monkeypatch):
-    advance = Unrolled.advance
-    monkeypatch.setattr(Unrolled, "advance", lambda self, flow, site: flow if site == 2 else advance(self, flow, site))
+    step = LoopedHuginn.step
+    monkeypatch.setattr(LoopedHuginn, "step", lambda self, loop, ids, k: loop if k == 2 else step(self, loop, ids, k))
     with pytest.raises(ValueError, match="identity changes nothing' failed"):
         run(experiment="patch")
 

@@ -1,29 +1,43 @@
 """Each experiment's maths against an oracle that shares no code with it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from scipy import stats
 from torch.testing import assert_close
 
 from huginn_eval import programs
-from huginn_eval.cases import Case, at_decision, encode
 from huginn_eval.decoder import Decoder
-from huginn_eval.experiments import depth, edit, headline, jacobians, lens, patch
-from huginn_eval.experiments.bench import Bench, ranks
-from huginn_eval.settings import LensSettings
-from huginn_eval.stack import Unrolled, initial_states
-from huginn_eval.subject import Subject
-from huginn_eval.tokens import Prompter
+from huginn_eval.looped import LoopedHuginn
+from huginn_eval.model import draw_state
+from rlt.engine.cases import Case, encode
+from rlt.engine.looped import Looped
+from rlt.engine.prompters import Tokenized
+from rlt.mechanism import depth, edit, jacobians, lens, patch, verdict
+from rlt.mechanism.bench import Bench, ranks, state_labels
+from rlt.mechanism.settings import LensSettings
 from rlt.runs.results import select
 from rlt.runs.run import Run
 
-PROMPTER = Prompter(programs.tokenizer())
-CASES = at_decision([encode(pair, PROMPTER, 0, None) for pair in programs.register_pairs("test", 4, 8, 0)], PROMPTER)
+PROMPTER = Tokenized(programs.tokenizer())
+CASES = [
+    replace(encode(pair, PROMPTER, 0, None), tokens=tuple(map(programs.VOCABULARY.index, pair.answers.values())))
+    for pair in programs.register_pairs("test", 4, 8, 0)
+]
 
 
 @pytest.fixture
 def bench(tmp_path):
-    return lambda stack, size=3: Bench(Subject("m", stack, PROMPTER, stack.model), Run(tmp_path / str(size), {}), size)
+    def build(model, size=3):
+        model.prompter, run = PROMPTER, Run(tmp_path / str(size), {"model_weights": "random"})
+        return Bench(model, "m", run, size, state_labels(model, [CASES[0].recipient]))
+
+    return build
+
+
+def initial_states(model, time, seeds):
+    return torch.stack([draw_state((time, model.architecture.width), seed) for seed in seeds])
 
 
 def test_patching_equals_hooks_on_the_models_own_forward_pass(random_decoder, bench):
@@ -51,7 +65,10 @@ def test_patching_equals_hooks_on_the_models_own_forward_pass(random_decoder, be
 def test_positions_are_named_by_their_role():
     case = Case(CASES[0].pair, (0, 1, 0, 1, *[0] * 9), (0, 2, 0, 2, *[0] * 9), 0)
     near = {"+1": [2], "+2": [4], "+3": [5], "+4": [6], "+5": [7], "+6": [8]}
-    assert patch.positions(case) == {"changed": [1, 3], **near, "further": [9, 10, 11], "last": [12]}
+    from_the_start = {role: [at + 13 for at in places] for role, places in patch.positions(case, Looped()).items()}
+    assert from_the_start == {"changed": [1, 3], **near, "further": [9, 10, 11], "last": [12]}
+    unequal = Case(CASES[0].pair, (0, 1, 5, 6, 7), (0, 2, 2, 5, 6, 7), 0)
+    assert patch.positions(unequal, Looped()) == {"+1": [-3], "+2": [-2], "last": [-1]}
 
 
 def test_the_handover_is_the_last_crossing():
@@ -61,7 +78,7 @@ def test_the_handover_is_the_last_crossing():
     assert patch.handover([row | {"recovery": 0.4} if row["recovery"] == 0.7 else row for row in rows]) is None
 
 
-def test_jacobians_equal_the_full_jacobian_summed_and_averaged(random_huginn):
+def test_jacobians_equal_the_full_jacobian_summed_and_averaged(random_huginn, bench):
     model, prompts = random_huginn, [((1, 2, 3, 4), 7), ((5, 6, 7), 8)]
     expected = torch.zeros(16, 16)
     for tokens, seed in prompts:
@@ -79,11 +96,11 @@ def test_jacobians_equal_the_full_jacobian_summed_and_averaged(random_huginn):
         first = recur(initial_states(model, len(tokens), [seed]))
         full = torch.autograd.functional.jacobian(lambda s: through(model.coda, model.ln_f(recur(s))), first)
         expected += full[0, 1:, :, 0, 1:].sum(0).mean(1)
-    assert_close(jacobians.summed(Unrolled(model, 2), prompts, skip=1)[0], expected, atol=1e-4, rtol=1e-4)
+    assert_close(jacobians.summed(bench(LoopedHuginn(model, 2)), prompts, skip=1)[0], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_jacobian_fit_resumes_and_ignores_the_batch_size(random_huginn, bench, monkeypatch):
-    stack, settings, calls = Unrolled(random_huginn, 2), LensSettings(prompts=6), []
+    stack, settings, calls = LoopedHuginn(random_huginn, 2), LensSettings(prompts=6), []
     whole, trials = jacobians.fit(bench(stack, 8), CASES, settings)
     real = jacobians.summed
 
@@ -98,11 +115,11 @@ def test_a_jacobian_fit_resumes_and_ignores_the_batch_size(random_huginn, bench,
         jacobians.fit(bench(stack, 1), CASES, settings)
     assert_close(jacobians.fit(bench(stack, 1), CASES, settings)[0], whole)
     assert len(calls) == 6 + 1
-    assert all(row["prompts"] == 6 and row["half_sample_disagreement"] > 0 for row in trials)
+    assert all(row.prompts == 6 and row.half_sample_disagreement > 0 for row in trials)
 
 
 def test_the_coda_lens_ranks_both_answers_as_a_stopped_run_does(random_huginn, bench):
-    trials, case = lens.measure(bench(Unrolled(random_huginn, 3)), CASES, None), CASES[3]
+    trials, case = lens.measure(bench(LoopedHuginn(random_huginn, 3)), CASES, None), CASES[3]
     (trial,) = select(trials, pair=case.pair.key, lens="coda", step=1)
     state = initial_states(random_huginn, 9, [case.seed])
     for side, ids in enumerate((case.recipient, case.donor)):
@@ -116,7 +133,7 @@ def test_a_flat_readout_ranks_nothing_first():
 
 
 def test_convergence_is_measured_against_the_final_output(random_huginn, bench):
-    trials, case = depth.measure(bench(Unrolled(random_huginn, 3)), CASES, draws=2), CASES[1]
+    trials, case = depth.measure(bench(LoopedHuginn(random_huginn, 3)), CASES, draws=2), CASES[1]
     state = initial_states(random_huginn, 9, [case.seed])
     early, final = (random_huginn(torch.tensor([case.recipient]), n, state)[0, -1].softmax(-1) for n in (1, 3))
     first, _, last = select(trials, kind="convergence", pair=case.pair.key)
@@ -150,18 +167,13 @@ def conflicts(lasts, depth=6):
     [([0, 1, 2, 2] * 3, "input", 1.25, 0), ([4, 9] * 6, "state", 4.5, 6), ([1, 2], "undecided", 1.5, 0)],
 )
 def test_the_headline_recovers_a_known_memory(lasts, follows, memory, censored):
-    section, summary = headline.section(conflicts(lasts))
+    section, summary = verdict.section(conflicts(lasts))
     assert (summary["follows"], summary["memory"]) == (follows, memory)
     assert summary["memory_low"] < memory < summary["memory_high"]
     assert section.tables["memory"][-1]["censored"] == censored
     assert ("lower bound" in section.text) == bool(censored)
 
 
-def test_a_model_that_is_mostly_wrong_gets_no_verdict():
-    section, summary = headline.section([row | {"jointly_correct": row["pair"] < 9} for row in conflicts([1] * 20)])
-    assert summary["follows"] is summary["memory"] is None and "only 9 of 20" in section.text
-
-
 def test_without_jointly_correct_pairs_there_is_no_headline():
-    section, summary = headline.section([row | {"jointly_correct": False} for row in conflicts([1])])
+    section, summary = verdict.section([row | {"jointly_correct": False} for row in conflicts([1])])
     assert summary["memory"] is None and "No pair is jointly correct" in section.text

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,9 +9,12 @@ from torch.testing import assert_close
 
 from huginn_eval.channels import CleanRun, intervene
 from huginn_eval.model import Loop, draw_state
-from huginn_eval.settings import ARMS, Arm
-from huginn_eval.stack import Unrolled, initial_states, resume, trace
+from huginn_eval.settings import Arm
+from rlt.engine.arms import Site, Write
+from rlt.engine.rollouts import run_arm
+from rlt.mechanism.settings import ROLE_ARMS
 
+ARMS = {"identity": Arm(), "all_channels": Arm(state="donor", injection="donor"), **ROLE_ARMS}
 CLOSE = {"atol": 1e-4, "rtol": 0}
 IDS = torch.tensor([[1, 5, 7, 2, 9], [3, 3, 8, 1, 4]])
 rows = st.lists(st.lists(st.integers(0, 15), min_size=1, max_size=7), min_size=1, max_size=3)
@@ -42,7 +47,7 @@ def test_channels_and_swap_match_the_original_code(tiny, expected):
 
 
 def test_the_experiments_count_onsets_as_the_reference_does(tiny, expected, monkeypatch):
-    monkeypatch.setattr("huginn_eval.channels.initial_states", lambda *_: expected["initial_state"])
+    monkeypatch.setattr("huginn_eval.looped.LoopedHuginn._initial_states", lambda *_: expected["initial_state"])
     recipient, donor = (
         CleanRun(tiny, ids, [0, 1], 8) for ids in (expected["input_ids"], expected["input_ids"].flip(0))
     )
@@ -55,11 +60,11 @@ def test_arms_equal_whole_runs_from_the_swapped_state(random_huginn, step):
     model, other = random_huginn, IDS.flip(0)
     recipient, donor = CleanRun(model, IDS, [4, 5], 4), CleanRun(model, other, [4, 5], 4)
     for arm, ids, state in [
-        ("identity", IDS, recipient.states[step]),
-        ("state", IDS, donor.states[step]),
-        ("injection", other, recipient.states[step]),
-        ("all_channels", other, donor.states[step]),
-        ("reset", IDS, initial_states(model, 5, [4, 5])),
+        ("identity", IDS, recipient.state(step).state),
+        ("state", IDS, donor.state(step).state),
+        ("injection", other, recipient.state(step).state),
+        ("all_channels", other, donor.state(step).state),
+        ("reset", IDS, torch.stack([draw_state((5, 16), seed) for seed in (4, 5)])),
     ]:
         assert_close(intervene(recipient, donor, ARMS[arm], step), model(ids, 4 - step, state)[:, -1], **CLOSE)
 
@@ -86,13 +91,18 @@ def test_sites_that_do_not_exist_are_refused(random_huginn):
         intervene(clean, CleanRun(random_huginn, IDS, [4, 6], 3), Arm(), 0)
 
 
-def test_the_unrolled_blocks_are_the_model(random_huginn):
-    stack, clean = Unrolled(random_huginn, 3), CleanRun(random_huginn, IDS, [4, 5], 3)
-    flows = trace(stack, IDS, [4, 5])
-    assert len(stack.sites) == 2 + 3 * 2 + 2
-    for site, flow in enumerate(flows):
-        assert_close(resume(stack, flow, site), random_huginn(IDS, 3, clean.states[0])[:, -1], **CLOSE)
-    assert_close([flows[site].residual for site in stack.lens_sites], clean.states[1:])
+def test_every_block_is_a_site_that_leads_to_the_models_logits(random_huginn):
+    clean, seen = CleanRun(random_huginn, IDS, [4, 5], 3), []
+    initial = clean.state(0).state
+    with ExitStack() as hooks:
+        for block in (*random_huginn.prelude, *random_huginn.core_block, *random_huginn.coda):
+            hooks.enter_context(block.register_forward_hook(lambda _block, _args, output: seen.append(output)))
+        logits = random_huginn(IDS, 3, initial)[:, -1]
+    sites = clean.sites(["residual"])
+    assert_close([clean.read(site) for site in sites], seen)
+    assert_close([clean.read(Site("residual", step, layers=[3])) for step in range(3)], seen[3:8:2])
+    for site, value in zip(sites, seen, strict=True):
+        assert_close(run_arm(clean, [Write(site, value)]).logits(), logits, **CLOSE)
 
 
 @given(rows, st.booleans())

@@ -11,8 +11,8 @@ from huginn_eval import programs
 from huginn_eval.comparison import compare
 from huginn_eval.learner import HuginnLearner, Registers, depth_at, truncated_logits, untrained
 from huginn_eval.settings import MatchedSettings, TrainSettings
-from huginn_eval.tokens import Prompter
 from huginn_eval.training import train
+from rlt.engine.prompters import Tokenized
 from rlt.mechanism.programs.pairs import held_out_pairs
 from rlt.runs.results import select
 
@@ -53,7 +53,7 @@ def test_minimal_pairs_are_right_held_out_and_changed_anywhere():
 
 def test_training_and_the_tokenizer_agree_on_every_prefix():
     tokens, targets, _ = Registers(TrainSettings()).batch(0)
-    prompter, words = Prompter(programs.tokenizer()), programs.TASK.text(tokens[0, 1:]).split()
+    prompter, words = Tokenized(programs.tokenizer()), programs.TASK.text(tokens[0, 1:]).split()
     assert prompter.prompt(" ".join(words)) == tokens[0].tolist()
     assert prompter.decode(targets[0].tolist()).split() == [register(" ".join(words[: i + 1])) for i in range(8)]
 

@@ -89,9 +89,14 @@ def test_the_search_finds_a_planted_direction_under_louder_ones():
 
     def batch():
         bits = torch.randint(2, (128,))
-        return Interchange(
-            state(1 - bits), state(bits), lambda h: (h @ direction)[:, None] * torch.tensor([-2, 2]), bits
-        )
+        own = state(1 - bits)
+        difference = state(bits) - own
+
+        def logits(basis):
+            moved = own + (difference[:, None] @ basis @ basis.mT)[:, 0]
+            return (moved @ direction)[:, None] * torch.tensor([-2, 2])
+
+        return Interchange(difference, logits, bits)
 
     basis, test = learn_subspace([batch() for _ in range(8)], 1, 300), batch()
     assert (basis[:, 0] @ direction).abs() > 0.98
