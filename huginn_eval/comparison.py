@@ -41,7 +41,7 @@ def compare(settings: MatchedSettings) -> Results:
         model, trials = fit_and_save(settings, run)
         looped = LoopedHuginn(model, settings.recurrences)
         looped.prompter = Tokenized(programs.tokenizer())
-        arms = [(name, ROLE_ARMS.get(name)) for name in (*CONTROLS, *verdict.WHOSE)]
+        arms = [(name, ROLE_ARMS.get(name)) for name in (*CONTROLS, "state", "injection")]
         for prefix, part in pairs.items():
             cases = [encode(pair, looped.prompter, settings.seed, None) for pair in part]
             labels = state_labels(looped, [case.recipient for case in cases])

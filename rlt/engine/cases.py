@@ -100,7 +100,7 @@ def batches(cases: Iterable[Case], size: int, alike: Callable[[Case], Hashable] 
 def rollout(model: Looped, cases: Sequence[Case], side: Side) -> Rollout:
     """The clean run of one side of a batch."""
     inputs = torch.tensor([getattr(case, side) for case in cases], device=model.device)
-    return Rollout(model, inputs, [case.seed for case in cases])
+    return Rollout(model.answering(cases[0].written), inputs, [case.seed for case in cases])
 
 
 def answer_tokens(cases: Sequence[Case], device: torch.device) -> Int[Tensor, "batch 2"]:

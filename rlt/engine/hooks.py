@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from toolz import groupby
 from torch import Tensor
 
 from rlt import backend
@@ -16,22 +17,20 @@ Visit = Callable[[str, int, Tensor], Tensor]  # from an activation's name, layer
 @contextmanager
 def visiting(activations: Mapping[str, Activation], visit: Visit) -> Iterator[None]:
     """Call `visit` wherever one of these is computed. Fast paths have no activations, so plain torch runs."""
-    seen = set()
 
-    def pass_on(name: str, layer: int, values: Any) -> Any:
-        if (name, layer) in seen:
-            raise ValueError(f"layer {layer} computes {name} twice in one step, so that is not one site")
-        seen.add((name, layer))
+    def pass_on(name: str, layers: Iterator[int], values: Any) -> Any:
+        if (layer := next(layers, None)) is None:
+            raise ValueError(f"one step calls a module of {name} more often than the activation lists it")
         if isinstance(values, Tensor):
             return visit(name, layer, values)
         return (visit(name, layer, values[0]), *values[1:])
 
     with backend.plain(), ExitStack() as hooks:
         for name, activation in activations.items():
-            for layer, module in enumerate(activation.modules):
+            for module, layers in groupby(activation.modules.__getitem__, range(len(activation.modules))).items():
                 is_input = activation.side == "input"
                 register = module.register_forward_pre_hook if is_input else module.register_forward_hook
-                hooks.enter_context(register(partial(_on_last_argument, partial(pass_on, name, layer))))
+                hooks.enter_context(register(partial(_on_last_argument, partial(pass_on, name, iter(layers)))))
         yield
 
 

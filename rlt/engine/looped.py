@@ -26,6 +26,7 @@ class Channel(Layout):
     """A field of the state. Each step rewrites a `carried` one, adds to an `appended` one, and reads a `reread` one."""
 
     role: Role
+    injected: bool = True  # false: it is reread beside the injection, and an arm that swaps that leaves it behind
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -35,8 +36,9 @@ class Channel(Layout):
 
 @dataclass(frozen=True)
 class Activation(Layout):
-    """A value inside a step: what one module of each layer gives or takes. A module may run once in each step.
+    """A value inside a step: what one module of each layer gives or takes.
 
+    A module that a step calls several times is listed as often, and each call counts as a layer.
     `patch` maps by position those whose names end in `residual`, and by head those that have an axis of heads.
     """
 
@@ -94,6 +96,14 @@ class Looped:
     def coda(self, state: State, inputs: Inputs) -> Float[Tensor, "batch *positions width"]:
         """Optional, for a model with layers after its loop: what they make of the state, for `unembed` to read."""
         raise NotImplementedError
+
+    def exit_chance(self, state: State, inputs: Inputs) -> Float[Tensor, " batch"]:
+        """Optional, for a model that can choose to stop: the chance that it does so here, if it has not before."""
+        raise NotImplementedError
+
+    def answering(self, written: int) -> "Looped":
+        """The model for inputs that end in so many tokens of its answer, if it treats those unlike the prompt's."""
+        return self
 
     def offers(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Looped, method)

@@ -59,7 +59,9 @@ def _answer(model: Looped, run: Rollout) -> str:
         if output in prompter.stop:
             break
         tokens.append(output)
-        run = Rollout(model, torch.cat([run.inputs, run.inputs.new_tensor([[output]])], 1), run.seeds)
+        run = Rollout(
+            model.answering(len(tokens)), torch.cat([run.inputs, run.inputs.new_tensor([[output]])], 1), run.seeds
+        )
     return prompter.decode(tokens)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rlt.mechanism import baseline, depth, edit, heads, lens, look, patch, probe, subspace, swaps, verdict
+from rlt.mechanism import baseline, depth, edit, exits, heads, lens, look, patch, probe, subspace, swaps, verdict
 from rlt.mechanism.bench import shown_subset
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, select, without_kind
@@ -60,6 +60,8 @@ def _sections(trials: list[Row], plan: Row) -> list[tuple[Section, Row]]:
         found += [(section, {}) for section in swaps.sections(trials, plan)]
     if "depth" in kinds:
         found.append(depth.section(trials, plan))
+    if "exit" in kinds:
+        found.append(exits.section(trials, plan))
     if "patch" in kinds:
         found.append(patch.section(trials, plan))
     if "head" in kinds:

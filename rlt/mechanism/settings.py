@@ -18,12 +18,14 @@ class RoleArm(Narrowed):
 
     state: Literal["recipient", "donor", "initial"] = "recipient"
     injection: Literal["recipient", "donor"] = "recipient"
+    input: Literal["recipient", "donor"] = "recipient"  # every reread channel, where there are more than the injection
     strength: float = Field(1.0, ge=0, le=100)  # multiplies the injection
     noise: float = Field(0.0, ge=0, le=100)  # added to the state, as a share of each vector's norm
 
 
 ROLE_ARMS = {
     "injection": RoleArm(injection="donor"),
+    "input": RoleArm(input="donor"),
     "state": RoleArm(state="donor"),
     "reset": RoleArm(state="initial"),
 }

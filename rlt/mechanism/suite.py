@@ -12,7 +12,7 @@ from rlt.engine.cases import Case, at_decision, encode, in_split, rollout
 from rlt.engine.looped import Channel, Looped
 from rlt.engine.pairs import SPLITS, Pair, check_splits, thin_out
 from rlt.engine.rollouts import tensors_in
-from rlt.mechanism import baseline, depth, edit, heads, jacobians, lens, look, patch, probe, subspace, swaps
+from rlt.mechanism import baseline, depth, edit, exits, heads, jacobians, lens, look, patch, probe, subspace, swaps
 from rlt.mechanism.bench import Bench, Trials, state_labels
 from rlt.mechanism.report import analyse
 from rlt.mechanism.settings import Experiment, Options
@@ -190,9 +190,14 @@ def _measure(benches: list[Bench], cases: list[list[Case]], names: list[str], op
     test = in_split(informed[0], "test")
     if "depth" in names:
         trials += depth.measure(bench, test, options.draws)
+        trials += exits.measure(bench, at_decision(test, bench.model)) if bench.model.offers("exit_chance") else []
     if {"swap", "injection", "state"} & set(names):
         swapped = swaps.measure(bench, test, swaps.arms_of(bench.model, names, options))
         trials += swapped or [Note("Nothing was swapped: no test pair aligns at any of the arms' sites.")]
+    if {"injection", "state"} & set(names) and (others := " and ".join(swaps.left_behind(bench.model))):
+        trials.append(
+            Note(f"The arm injection leaves {others} behind; the verdict uses the arm input, which does not.")
+        )
     if "probe" in names:
         trials += probe.measure(bench, cases[0], seed)
     if {"patch", "lens", "edit", "subspace"} & set(names):

@@ -49,7 +49,7 @@ def arms_of(model: Looped, experiments: Collection[str], options: Options) -> li
     """`state` includes the injection swap, since the verdict compares the two."""
     arms: list[NamedArm] = [("identity", None), ("all_channels", None)]
     if {"injection", "state"} & set(experiments):
-        arms.append(("injection", ROLE_ARMS["injection"]))
+        arms += [(name, ROLE_ARMS[name]) for name in (("injection", "input") if left_behind(model) else ("injection",))]
     if "state" in experiments:
         arms += [("state", ROLE_ARMS["state"]), ("reset", ROLE_ARMS["reset"]), ("noise", RoleArm(noise=options.noise))]
     if "injection" in experiments:
@@ -59,18 +59,24 @@ def arms_of(model: Looped, experiments: Collection[str], options: Options) -> li
     return [*arms, *options.arms.items(), *options.extra_arms.items()]
 
 
+def left_behind(model: Looped) -> list[str]:
+    return [name for name in model.with_role("reread") if not model.channels[name].injected]
+
+
 def role_writes(model: Looped, arm: RoleArm, step: int) -> list[Write]:
     carried, reread = (
         [Site.narrowed(name, step, arm) for name in model.with_role(role)] for role in ("carried", "reread")
     )
-    if not reread and (arm.injection == "donor" or arm.strength != 1):
+    if not reread and ("donor" in (arm.injection, arm.input) or arm.strength != 1):
         raise ValueError("the arm changes the injection, and this model has no channel that is reread")
     writes = [Write(site, arm.state) for site in carried if arm.state != "recipient"]
     if arm.noise:
         addresses = [(step, site.name) if number else (step,) for number, site in enumerate(carried)]
         writes += [Write(site, Noise(0, at), "add", arm.noise) for site, at in zip(carried, addresses, strict=True)]
-    writes += [Write(site) for site in reread if arm.injection == "donor"]
-    return writes + [Write(site, operation="scale", amount=arm.strength) for site in reread if arm.strength != 1]
+    injected = [site for site in reread if model.channels[site.name].injected]
+    swapped = reread if arm.input == "donor" else injected if arm.injection == "donor" else []
+    scaled = injected if arm.strength != 1 else []
+    return [*writes, *map(Write, swapped), *(Write(site, operation="scale", amount=arm.strength) for site in scaled)]
 
 
 def channel_writes(arm: Arm, step: int, seed: int = 0) -> list[Write]:

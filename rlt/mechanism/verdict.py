@@ -1,7 +1,8 @@
 """Does the answer follow the state or the input, and for how many steps does the state hold out?
 
 Two arms set them against each other. In `state` the state is the donor's and the input the recipient's;
-in `injection` it is the other way round. Only jointly correct pairs count.
+in `injection` it is the other way round. Only jointly correct pairs count. Where a model rereads more than
+its injection, the arm `input` swaps all of that, and stands in its place.
 """
 
 from statistics import fmean
@@ -15,7 +16,9 @@ from rlt.runs.results import Section, group, select
 WHOSE = {
     "state": {"state": "donor", "input": "recipient"},
     "injection": {"state": "recipient", "input": "donor"},
+    "input": {"state": "recipient", "input": "donor"},
 }
+SWAPS = {"state": "the state is transplanted", "injection": "the injection is swapped", "input": "the input is swapped"}
 
 
 def memory(trials: list[Row]) -> Row:
@@ -50,7 +53,8 @@ def section(trials: list[Row], unit: str = "recurrence") -> tuple[Section, Row]:
     """The verdict is taken at the middle onset, and needs a majority, by its interval, in every arm."""
     title = "State or input"
     unknown = dict.fromkeys(("follows", "memory", "memory_low", "memory_high"))
-    trials = [row for row in select(trials, kind="intervention", jointly_correct=True) if row["arm"] in WHOSE]
+    arms = ("state", "input" if select(trials, kind="intervention", arm="input") else "injection")
+    trials = [row for row in select(trials, kind="intervention", jointly_correct=True) if row["arm"] in arms]
     if not any(row["step"] for row in trials):
         reason = f"With one {unit} no state is carried." if trials else NO_PAIRS
         text = f"Whether the answer follows the state or the input is not known. {reason}"
@@ -63,7 +67,7 @@ def section(trials: list[Row], unit: str = "recurrence") -> tuple[Section, Row]:
     figure = figures.lines(conflict, "remaining", series="follows", panel="arm", ylabel="share of pairs")
     for axes in figure.axes:
         axes.set_xlabel(f"{unit}s after the swap")
-        axes.title.set_text({"state": "state transplanted", "injection": "injection swapped"}[axes.get_title()])
+        axes.title.set_text(SWAPS[axes.get_title()])
     summary = {"follows": winners[0] if winners else "undecided", "memory": overall["memory"]}
     summary |= {"memory_low": overall["low"], "memory_high": overall["high"]}
     tables = {"conflict": conflict, "memory": by_arm + [overall] * (len(by_arm) > 1)}
@@ -74,14 +78,13 @@ def _in_words(winners: list[str], middle: list[Row], overall: Row, depth: int, u
     verdict = f"The answer follows the {winners[0]}" if winners else "Neither state nor input clearly wins"
     if too_few(middle[0]):
         verdict = "There are too few pairs to say whether state or input wins"
-    arm = "state" if select(middle, arm="state") else "injection"
+    arm = "state" if select(middle, arm="state") else middle[0]["arm"]
     rates = {row["follows"]: in_words(row) for row in select(middle, arm=arm)}
-    swap = "the state is transplanted" if arm == "state" else "the injection is swapped"
     interval = "one pair, so no interval"
     if overall["low"] is not None:
         interval = f"95% interval {overall['low']:.2f} to {overall['high']:.2f}"
     text = (
-        f"{verdict} with {depth - depth // 2} of {depth} {unit}s left: when {swap} there, "
+        f"{verdict} with {depth - depth // 2} of {depth} {unit}s left: when {SWAPS[arm]} there, "
         f"the input's answer comes out in {rates['input']} jointly correct pairs, and the state's in "
         f"{rates['state']}. "
         f"The state's memory is {overall['memory']:.2f} {unit}s ({interval})."
