@@ -43,7 +43,8 @@ def learn_subspace(batches: Sequence[Interchange], rank: int, steps: int) -> Flo
             if step % math.ceil(steps / REVIEWS) == 0:
                 candidates.append(basis.detach())
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)
-            (directions.grad,) = torch.autograd.grad(F.cross_entropy(batch.logits(basis), batch.wanted), directions)
+            loss = F.cross_entropy(batch.logits(basis), batch.wanted) + 0 * basis.sum()  # the site may go unread
+            (directions.grad,) = torch.autograd.grad(loss, directions)
             optimizer.step()
 
     @torch.no_grad()

@@ -126,10 +126,11 @@ def _channels(model: Looped, inputs: Inputs) -> Iterator[str]:
         yield f"The channel {name} is declared as reread, but a step changes it."
     for name in set(model.with_role("carried")) - changing:
         yield f"The channel {name} is declared as carried, but no step changes it, so it is reread."
-    if model.causal and model.over == "depth" and model.output and not torch.equal(inputs[0], inputs[1]):
-        first = int((inputs[0] != inputs[1]).nonzero()[0])
-        output = getattr(Rollout(model, inputs[:2], SEEDS[:1] * 2).state(), model.output)
-        if first and output.ndim == 3 and not _agree(model, output[0, :first], output[1, :first]):
+    if model.causal and model.over == "depth" and model.output:
+        other_end = inputs[:1].clone()
+        other_end[0, -1] = next((token for token in inputs.flatten() if token != inputs[0, -1]), inputs[0, -1])
+        output = getattr(Rollout(model, torch.cat([inputs[:1], other_end]), SEEDS[:1] * 2).state(), model.output)
+        if output.ndim == 3 and not _agree(model, output[0, :-1], output[1, :-1]):
             yield "A position sees later ones, so set `causal = False`."
 
 

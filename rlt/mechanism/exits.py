@@ -60,8 +60,8 @@ def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     text = (
         f"On average the model's exit gate stops it after {exits:.2f} {unit}s, and its answer settles after "
         f"{settles:.2f}. The answer has settled by the exit in {in_words(in_time)} of recipient prompts. The exit is "
-        "the first step by which the gate's chances of stopping add up to one half. An answer settles at the first step "
-        "from which on its best token is the final one."
+        "the first step by which the gate's chances of stopping add up to one half. An answer settles at the first "
+        "step from which on its best token is the final one."
     )
     figure = figures.lines(table, "step", series="event", ylabel="share of prompts")
     summary = {"mean_exit_step": exits, "mean_settling_step": settles, "settled_by_exit_rate": in_time["rate"]}

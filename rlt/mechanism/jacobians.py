@@ -15,9 +15,10 @@ from toolz import groupby
 from torch import Tensor
 from tqdm import tqdm
 
+from rlt.causal.controls import matched_noise
 from rlt.causal.lenses import LensFit, disagreement, summed_jacobians
 from rlt.engine.arms import Site, Write
-from rlt.engine.cases import Case
+from rlt.engine.cases import Case, rollout
 from rlt.engine.rollouts import Rollout, run_arm
 from rlt.mechanism.bench import Bench
 from rlt.mechanism.settings import LensSettings
@@ -27,6 +28,8 @@ Jacobians = Float[Tensor, "sites target width"]
 Prompt = tuple[Sequence[int], int]  # tokens and seed
 
 DIMENSION_BUDGET, FEWEST_PROMPTS = 8192, 16  # by default prompts = budget / width, but no fewer than this
+FINITE_STEPS = (1e-1, 1e-2, 1e-3)  # shares of a vector's length: large ones meet curvature, small ones rounding
+SLOPE_TOLERANCE = 0.05
 SLOT_ROWS = 384  # prompts times rows of a Jacobian, in one backward pass through slots
 BATCH_DIMENSIONS = 4096  # prompts in a batch times width: bounds the activations kept for the backward passes
 
@@ -43,7 +46,9 @@ class Agreement(Trial):
 def fit(bench: Bench, cases: Sequence[Case], settings: LensSettings) -> tuple[Jacobians, list[Agreement]]:
     """The Jacobians, and for each site a trial that says how far two halves of the prompts disagree."""
     cases = sorted(cases, key=lambda case: case.pair.key)  # a hash, so topics are mixed
-    width = output_of(Rollout(bench.model, torch.tensor([cases[0].recipient], device=bench.model.device)), 0).shape[-1]
+    first = rollout(bench.model, cases[:1], "recipient")
+    require_derivative(first)
+    width = output_of(first, 0).shape[-1]
     wanted = settings.prompts or max(FEWEST_PROMPTS, DIMENSION_BUDGET // width)
     size = min(bench.batch_size, max(8, BATCH_DIMENSIONS // width))
     # A pair's two prompts are nearly the same, so they go to one half; donors fill up what recipients cannot.
@@ -72,6 +77,33 @@ def _fit_half(bench: Bench, half: int, prompts: list[Prompt], size: int, skip: i
         done.save(path)
     assert done
     return done
+
+
+def require_derivative(run: Rollout) -> None:
+    """A `detach` or a `no_grad` in a step would give wrong Jacobians in silence, so the last step is tested."""
+    model = run.model
+    if torch.finfo(model.dtype).bits < 32:  # rounding would drown the differences
+        return
+    assert model.output
+    site, own = Site(model.output, run.steps - 1), output_of(run, run.steps - 1)
+    direction = matched_noise(torch.ones_like(own) * own.square().mean().sqrt().clamp_min(1e-3), run.seeds, 0, "slope")
+
+    def moved(amount: float | Tensor) -> Tensor:
+        return final_output(run_arm(run, [Write(site, direction, "add", amount)]))
+
+    errors = []
+    for size in FINITE_STEPS:
+        difference = (moved(size) - moved(-size)) / (2 * size)
+        with torch.enable_grad():
+            amount = own.new_zeros((), requires_grad=True)
+            (slope,) = torch.autograd.grad((moved(amount) * difference).sum() + 0 * amount, amount)
+        squared = difference.square().sum()
+        errors.append(abs(slope / squared - 1).item() if squared else 0)
+    if not min(errors) <= SLOPE_TOLERANCE:
+        raise ValueError(
+            "the gradient through the model's step is not what a small change does, so its Jacobians would be wrong. "
+            "Remove any detach or no_grad from the step, or set lens.jacobian=false"
+        )
 
 
 def output_of(run: Rollout, steps: int) -> Tensor:

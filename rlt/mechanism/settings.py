@@ -41,7 +41,7 @@ class LensSettings(Settings):
 
 class SubspaceSettings(Settings):
     step: Index | None = None  # the step that the state enters; none: chosen on validation
-    ranks: tuple[Count, ...] = Field((1, 2, 3, 4, 8), min_length=1, max_length=32)
+    ranks: tuple[Count, ...] = Field((1, 2, 3, 4, 8), min_length=1)
     descent: Count = 100  # steps of the optimizer, for each rank
 
 

@@ -1,0 +1,121 @@
+"""Each experiment finds the mechanism that was planted, through the public protocol alone."""
+
+from itertools import permutations, product
+
+import pytest
+from safetensors.torch import load_file
+
+from rlt.runs.results import select
+from tests.rlt.engine.toys import VALUES, Copier, Mirror, Reader, copying_pairs
+
+LABELLED = "recipient recipient_answer donor donor_answer recipient_label donor_label"
+
+
+def counts(results, table, by, **where):
+    rows = select(results.tables[table], subset="all", **where)
+    return {row[by]: (row["count"], row["total"]) for row in rows}
+
+
+@pytest.mark.parametrize("planted", [[(1, 2)], [(2, 1)], [(0, 1), (0, 2)]])
+def test_patching_names_the_planted_heads(examine, planted):
+    results, layer = examine(Copier(planted), "patch", copying_pairs()), planted[0][0]
+    assert results.summary["heads"] == {"Copier": {"site": f"layer.{layer}.{layer}", "heads": [h for _, h in planted]}}
+    for row in select(results.tables["heads"], subset="all"):
+        share = sum(row["site"].endswith(str(at)) and row["heads"] in (str(head), "all") for at, head in planted)
+        assert row["recovery"] == share / len(planted)
+    chosen_on, shown = ({row["pair"] for row in select(results.trials, purpose=p)} for p in ("validation", "chosen"))
+    assert chosen_on and shown and not chosen_on & shown
+    last = select(results.tables["patch"], subset="all", position="last")
+    assert [row["recovery"] for row in last] == [float(step >= layer) for step in range(3)]
+    assert [row["weights"][-1][1] for row in select(results.trials, kind="attention")] == [0, 1, 1, 0]
+
+
+def test_an_arm_narrows_to_a_head_or_a_position(examine):
+    arms = {f"head{head}": {"channels": ["attention"], "layers": [1], "heads": [head]} for head in (1, 2)}
+    arms |= {f"at{position}": {"channels": ["tokens"], "positions": [position]} for position in (1, 2)}
+    results = examine(Copier(), "swap", copying_pairs()[:10], extra_arms=arms)
+    moved = counts(results, "interventions", "arm", step=1, outcome="donor")
+    assert {arm for arm, count in moved.items() if count == (10, 10)} == {"all_channels", "only tokens", "head2", "at1"}
+    assert set(moved.values()) == {(10, 10), (0, 10)}
+    with pytest.raises(ValueError, match=r"computed in the layers \[0, 1, 2\] only"):
+        examine(Copier(), "swap", copying_pairs(), extra_arms={"deep": {"channels": ["attention"], "layers": [3]}})
+
+
+def test_depth_probes_lenses_and_look_agree_on_where_the_answer_arrives(examine):
+    results = examine(Copier(), "all", copying_pairs(), lens={"prompts": 4}, subspace={"ranks": [4], "descent": 1})
+    assert [count for count, _ in counts(results, "depth", "layers").values()][1:] == [results.summary["pairs"]] * 2
+    assert [row["rate"] == 1 for row in select(results.tables["probes"], lens="probe")] == [False, True, True]
+    assert results.summary["readable_from"] == {"Copier": {"logit": "layer.1", "jacobian": "layer.1"}}
+    look = examine(Copier(), "look", prompt="c x ?", top=1)
+    assert look.summary["answer"] == "c"
+    assert [row["token"] for row in look.tables["top_tokens"]][1:] == ["c", "c"]
+
+
+def test_probes_read_the_files_labels(examine):
+    rows = [(*row, *[row[0].split()[1]] * 2) for row in copying_pairs()]  # the first filler, which is never copied
+    assert examine(Copier(), "probe", rows, LABELLED).summary["probe_accuracy"] < 0.6
+    with pytest.raises(ValueError, match="has two labels"):
+        examine(Copier(), "probe", [*rows, ("a x x x ?", "a", "d z ?", "d", "y", "z")], LABELLED)
+
+
+def reading_pairs():
+    """The last value and the last filler are the answer; what comes before them only makes the prompts differ."""
+    return [
+        (f"{junk} {a} {first} ?", a, f"{junk} {b} {second} ?", b, a, b)
+        for number, junk in enumerate(map(" ".join, product("xyz", repeat=4)))
+        for (a, b), (first, second) in [
+            (list(permutations(VALUES, 2))[number % 12], ("xy", "yz", "zx", "yx", "zy")[number % 5])
+        ]
+    ]
+
+
+def test_the_subspace_is_the_planted_one(examine):
+    results = examine(Reader(), "subspace", reading_pairs(), LABELLED, subspace={"ranks": [1, 3], "descent": 200})
+    assert results.summary["smallest_rank"] == 3  # four values span three directions
+    assert results.summary["learned_subspace_rate"] == 1 > results.summary["random_subspace_rate"]
+    basis = load_file(results.folder / "subspaces.safetensors")["rank_3"]
+    assert basis[:4].square().sum() > 2.5
+
+
+def test_a_loop_over_tokens_aligns_unequal_prompts_at_their_ends_and_writes_longer_answers(examine):
+    rows = [("a x z ?", "a z", "y y b x z ?", "b z"), ("c y ?", "c y", "d x ?", "d x")]
+    results = examine(Reader(), "swap", rows)
+    assert (results.summary["jointly_correct"], results.summary["unequal_length"]) == (2, 1)
+    assert counts(results, "interventions", "remaining", arm="only number", outcome="donor") == {
+        1: (2, 2),
+        2: (1, 1),
+        3: (1, 1),
+    }
+    assert counts(results, "interventions", "remaining", arm="all_channels", outcome="donor") == {1: (1, 1)}
+    stopped = counts(examine(Reader(), "depth", rows), "depth", "tokens")
+    assert (stopped[0], stopped[-1]) == ((2, 2), (0, 2))
+
+
+def test_a_grid_with_two_states(examine):
+    boards = [" ".join(cells) for cells in product("xyz", repeat=3)]
+    rows = [(f"{board} a", f"a {board[::-1]}", f"{board} b", f"b {board[::-1]}") for board in boards]
+    results = examine(Mirror(), "all", rows, lens={"prompts": 2}, subspace={"ranks": [1], "descent": 1})
+    pairs = results.summary["pairs"]
+    assert results.summary["jointly_correct"] == pairs and results.summary["memory"] == 1
+    assert counts(results, "interventions", "step", arm="only scratch", outcome="donor")[3] == (pairs, pairs)
+    assert results.summary["readable_from"]["Mirror"]["logit"] == "recurrence.1"
+    assert select(results.tables["patch"], site="recurrence.3", position="last")[0]["recovery"] == 1
+    assert select(results.tables["patch"], site="recurrence.3", position="changed")[0]["recovery"] == 0
+
+
+def test_a_step_that_hides_its_gradient_gets_no_jacobian_lens(examine):
+    class Detached(Copier):
+        def step(self, state, inputs, k):
+            return super().step(state._replace(hidden=(state.hidden + state.hidden.detach()) / 2), inputs, k)
+
+    with pytest.raises(ValueError, match="Jacobians would be wrong"):
+        examine(Detached(), "lens", copying_pairs())
+    assert examine(Detached(), "lens", copying_pairs(), lens={"jacobian": False}).tables["lens"]
+
+
+def test_too_few_pairs_leave_out_what_needs_a_split_and_say_so(examine):
+    results = examine(Copier(), "all", copying_pairs()[:3])
+    assert not {"probe", "subspace", "edit"} & set(results.summary["experiments"])
+    assert "probe was left out, since" in results.sections[-2].text
+    with pytest.raises(ValueError, match="a subspace needs pairs"):
+        examine(Copier(), "subspace", copying_pairs()[:3])
