@@ -8,10 +8,12 @@ hydra:
     header: Rebuild a run's tables, figures and report from its trials.jsonl; logger=wandb also logs it.
 
 analyses:
+  rlt: rlt.mechanism.report:analyse
   rlt_train: rlt.training.job:analyse
   rlt_evaluate: rlt.mechanism.accuracy:analyse
   rlt_intervene: rlt.mechanism.programs.intervention_report:analyse
   rlt_probe: rlt.mechanism.programs.probing:analyse
+  rlt_patch: rlt.mechanism.report:analyse
   rlt_trace: rlt.mechanism.programs.tracing:analyse
   rlt_study: rlt.studies.runner:analyse
   coconut_eval: coconut_eval.evaluation:analyse

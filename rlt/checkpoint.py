@@ -20,6 +20,7 @@ from rlt.runs.provenance import describe_device, digest, versions
 from rlt.runs.source import source_hash
 from rlt.runs.weights import evaluation_mode, fingerprint, read_tensors, write_tensors
 from rlt.tasks import Programs, Task, make_task
+from rlt.token_loop import TokenLoop
 
 SIBLINGS = ("coconut_small", "huginn_small")  # shipped beside ours, and loaded by their own packages
 WITNESS_PROGRAMS, LONGEST_WITNESS = 4, 1024
@@ -42,11 +43,19 @@ class Checkpoint:
 
     @property
     def device(self) -> torch.device:
-        return next((one.device for one in self.model.state_dict().values()), torch.device("cpu"))
+        return self.model.device_of_weights()
 
     @property
     def hashes(self) -> dict[str, str]:
         return {"weights": fingerprint(self.model.state_dict())}
+
+    def looped(self) -> TokenLoop:
+        """The model as the engine takes it."""
+        return TokenLoop(self.model, self.task)
+
+    def batch_size(self, length: int) -> int:
+        """How many programs of this length run at once."""
+        return rows_at_once(self.task.preamble + length + 1)
 
     def tokens(self, programs: Programs) -> Tensor:
         return torch.from_numpy(self.task.tokens(programs)).to(self.device)

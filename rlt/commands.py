@@ -14,6 +14,7 @@ COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "evaluate": (options.EvaluateSettings, "rlt.mechanism.accuracy:evaluate"),
     "intervene": (options.InterveneSettings, "rlt.mechanism.intervention:intervene"),
     "probe": (options.ProbeSettings, "rlt.mechanism.programs.probing:probe"),
+    "patch": (options.PatchSettings, "rlt.mechanism.programs.patching:patch"),
     "trace": (options.TraceSettings, "rlt.mechanism.programs.tracing:trace"),
     "study": (options.StudySettings, "rlt.studies.runner:study"),
     "report": (options.ReportSettings, "rlt.report:report"),

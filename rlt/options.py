@@ -153,6 +153,12 @@ class TraceSettings(ExperimentSettings):
     gate: Share = GATE
 
 
+class PatchSettings(ExperimentSettings):
+    length: Annotated[int, Field(ge=1, le=256)] | None = None  # none: 16, or the nearest that the task has
+    pairs: Annotated[int, Field(ge=1, le=10_000)] = 256  # in the test split
+    gate: Share = GATE
+
+
 class Condition(Settings):
     """Commands to run for each seed, as `module overrides`. Later ones get the first one's checkpoint."""
 

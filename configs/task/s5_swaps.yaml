@@ -1,6 +1,8 @@
 # @package _global_
 task:
   name: s5_swaps
+  options:
+    identity: true
 curriculum:
   longest: 32
   promote_at: 0.8

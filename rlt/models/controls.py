@@ -1,16 +1,20 @@
 """Models to compare the RLT with: recurrence without attention, and attention without recurrence."""
 
-from contextlib import nullcontext
-from typing import NamedTuple
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from rlt.engine.looped import Activation, Channel
+from rlt.models import sites
 from rlt.models.layers import Encoder, matrix
 from rlt.models.primitives import History, keep, linear
 from rlt.models.recurrent import Logits, Recurrent, Tokens
 from rlt.models.scan import scan
+from rlt.models.windows import narrowed_windows
 from rlt.options import Architecture
 
 
@@ -39,6 +43,9 @@ class GRU(Recurrent):
     def readout(self, output: Tensor) -> Tensor:
         return linear(output[..., -self.width :], self.head)
 
+    def declared_channels(self) -> Mapping[str, Channel]:
+        return {"output_state": Channel("carried", axes="batch (layers width)", layers=self.depth)}
+
 
 class TransformerState(NamedTuple):
     encoder_kv: tuple[History, ...]
@@ -65,3 +72,12 @@ class Transformer(Recurrent):
     def features(self, state: TransformerState) -> dict[str, Tensor]:
         """The newest keys and values of each layer."""
         return super().features(state._replace(encoder_kv=tuple(keep(one, 1) for one in state.encoder_kv)))
+
+    def declared_channels(self) -> Mapping[str, Channel]:
+        return {"encoder_kv": sites.cache(self.config.heads)}
+
+    def declared_activations(self) -> Mapping[str, Activation]:
+        return sites.encoder_activations(self.encoder, self.config.heads)
+
+    def keeping(self, entries: Mapping[Any, int]) -> AbstractContextManager:
+        return narrowed_windows(self, entries)

@@ -72,16 +72,17 @@ class Encoder(nn.Module):
         self.attention_norms = nn.ParameterList(gain(config.width) for _ in depth)
         self.mlp_norms = nn.ParameterList(gain(config.width) for _ in depth)
         self.final_norm = gain(config.width)
+        self.residuals = nn.ModuleList(nn.Identity() for _ in depth)  # for hooks, since the decoder shares the cores
 
     def empty(self, batch: int) -> tuple[History, ...]:
         return tuple(self.final_norm.new_zeros(batch, 0, 2 * len(self.final_norm)) for _ in self.cores)
 
     def forward(self, x: Sequences, caches: Sequence[History], position: int) -> tuple[Sequences, list[History]]:
         cores: Sequence[Core] = self.cores  # type: ignore[assignment]
-        extended = []
-        for core, first, second, cache in zip(cores, self.attention_norms, self.mlp_norms, caches, strict=True):
+        layers, extended = zip(cores, self.attention_norms, self.mlp_norms, self.residuals, caches, strict=True), []
+        for core, first, second, residual, cache in layers:
             x, cache = core.attention(x, first, cache, position, self.window)
-            x = core.mlp(x, second)
+            x = residual(core.mlp(x, second))
             extended.append(cache)
         return rms_norm(x, self.final_norm), extended
 

@@ -1,10 +1,16 @@
 """What the lab needs from a model: a first state, and a pure step."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from rlt.engine.looped import Activation, Channel
 
 Tokens = Int[Tensor, "batch time"]
 Logits = Float[Tensor, "batch time classes"]
@@ -36,6 +42,25 @@ class Recurrent(nn.Module):
         """The logits that the channel `output_state` gives directly. Only lenses need it."""
         raise NotImplementedError
 
+    def declared_channels(self) -> Mapping[str, Channel]:
+        """Roles and layouts, by field. A field that is not named here is carried, or appended if it grows."""
+        return {}
+
+    def declared_activations(self) -> Mapping[str, Activation]:
+        """Values inside the step for one token, which arms and patching can then reach."""
+        return {}
+
+    def lag(self, read: int) -> int:
+        """How many of the `read` tokens so far, the start token among them, are not yet in `output_state`."""
+        return 0
+
+    def keeping(self, entries: Mapping[Any, int]) -> AbstractContextManager:
+        """A block in which the model keeps only the newest entries of some channels, at every token."""
+        raise ValueError(f"keep narrows the windows of an RLT or a Transformer, and not of a {type(self).__name__}")
+
+    def device_of_weights(self) -> torch.device:
+        return next((one.device for one in chain(self.parameters(), self.buffers())), torch.device("cpu"))
+
 
 def rows_at_once(length: int) -> int:
     return min(1024, max(16, TOKENS_AT_ONCE // length))
@@ -43,9 +68,8 @@ def rows_at_once(length: int) -> int:
 
 def channels(state: Any) -> dict[str, tuple[Tensor, ...]]:
     """The tensors of each field that holds any."""
-    fields = {name: value if isinstance(value, tuple | list) else (value,) for name, value in state._asdict().items()}
-    return {
-        name: tuple(parts)
-        for name, parts in fields.items()
-        if any(isinstance(part, Tensor) and part.numel() for part in parts)
+    fields = {
+        name: tuple(leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
+        for name, value in state._asdict().items()
     }
+    return {name: parts for name, parts in fields.items() if any(part.numel() for part in parts)}

@@ -1,15 +1,19 @@
 """The Recurrent Looped Transformer: a causal encoder, and a decoder that feeds its output back at each token."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from rlt.engine.looped import Activation, Channel
+from rlt.models import sites
 from rlt.models.layers import Core, DecoderLayer, Encoder, Merge, earlier, gain, matrix, padded
 from rlt.models.primitives import History, Sequences, extend, keep, linear, newest, rms_norm
 from rlt.models.recurrent import Logits, Recurrent, Tokens
 from rlt.models.scan import WHOLE, scan
+from rlt.models.windows import narrowed_windows
 from rlt.options import Architecture
 
 
@@ -77,3 +81,24 @@ class RLT(Recurrent):
         """The encoder's state is the memory's newest entry, a linear image of this token's encoding."""
         found = super().features(state._replace(encoder_memory=state.encoder_memory[:, -1:], encoder_kv=()))
         return {"encoder_state" if name == "encoder_memory" else name: value for name, value in found.items()}
+
+    def declared_channels(self) -> Mapping[str, Channel]:
+        return {
+            "output_state": Channel("carried", axes="batch width"),
+            "decoder_kv": sites.cache(self.config.heads),
+            "encoder_memory": sites.cache(self.config.heads, layered=False),
+            "encoder_kv": sites.cache(self.config.heads),
+        }
+
+    def declared_activations(self) -> Mapping[str, Activation]:
+        return {
+            **sites.encoder_activations(self.encoder, self.config.heads),
+            **({"gate": sites.gate(self.merge)} if self.merge else {}),
+            **sites.decoder_activations(self.layers, self.own_cores or self.encoder.cores, self.config.heads),
+        }
+
+    def lag(self, read: int) -> int:
+        return read % (self.config.feedback_interval or 1)
+
+    def keeping(self, entries: Mapping[Any, int]) -> AbstractContextManager:
+        return narrowed_windows(self, entries)

@@ -58,6 +58,20 @@ class Task:
         """Final answers, by name, for a state that is only partly the donor's after `read` tokens."""
         return {}
 
+    def minimal_pairs(self, rng: np.random.Generator, count: int, length: int) -> tuple[Programs, Programs]:
+        """Recipients and donors that isolate one thing that the model must do, for `rlt.patch`.
+
+        By default the token in the middle is drawn again. Pairs with one answer are dropped later.
+        """
+        recipients, others = self.sample(rng, count, length), self.sample(rng, count, length)
+        is_middle = np.arange(recipients.shape[1]) == self.preamble + (length - 1) // 2
+        return recipients, np.where(is_middle, others, recipients)
+
+    @property
+    def answer_is_state(self) -> bool:
+        """Whether the next answer follows from the last one and a symbol, as `step` has it."""
+        return type(self).solve is Task.solve
+
     @property
     def options(self) -> dict[str, Any]:
         """The constructor's arguments, which a subclass keeps under the same names."""

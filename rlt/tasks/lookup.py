@@ -40,6 +40,15 @@ class Lookup(Task):
 
         return {"donor_register": finish(donor, recipient), "donor_table": finish(recipient, donor)}
 
+    def minimal_pairs(self, rng: np.random.Generator, count: int, length: int) -> tuple[Programs, Programs]:
+        """The tables differ in one key, which only the last operation reads."""
+        recipients, rows, keys = self.sample(rng, count, length), np.arange(count), rng.integers(self.keys, size=count)
+        recipients = np.where(recipients == 5 + keys[:, None], rng.integers(5, size=recipients.shape), recipients)
+        recipients[:, -1] = 5 + keys
+        donors, first = recipients.copy(), self._first_binding + 5 * keys
+        donors[rows, keys] = first + (recipients[rows, keys] - first + rng.integers(1, 5, size=count)) % 5
+        return recipients, donors
+
     def _execute(self, tables: Programs, operations: Programs, register: np.ndarray | int) -> Programs:
         """The register after each operation, from a given value and with the tables of other programs."""
         table = (tables[:, : self.keys] - self._first_binding) % 5

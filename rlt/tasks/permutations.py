@@ -22,12 +22,23 @@ class S5(Task):
 
 
 class S5Swaps(Task):
-    """From 12345, each token swaps the items at two positions: `12 25` gives 25341."""
+    """From 12345, each token swaps the items at two positions: `12 25` gives 25341.
+
+    With `identity`, as in the paper, the token `id` swaps nothing. Without it, a length fixes the answer's sign.
+    """
 
     name = "s5_swaps"
-    symbols = tuple(map("".join, combinations("12345", 2)))
     answers = ORDERS
-    _moves = np.array([_INDEX[ORDERS[0].translate(str.maketrans(pair, pair[::-1]))] for pair in symbols])
+
+    def __init__(self, identity: bool = False) -> None:
+        if not isinstance(identity, bool):
+            raise ValueError(f"identity is true or false, not {identity!r}")
+        swaps = map("".join, combinations("12345", 2))
+        moves = {pair: ORDERS[0].translate(str.maketrans(pair, pair[::-1])) for pair in swaps}
+        if identity:
+            moves["id"] = ORDERS[0]
+        self.identity, self.symbols = identity, tuple(moves)
+        self._moves = np.array([_INDEX[order] for order in moves.values()])
 
     def step(self, value: np.ndarray, symbol: np.ndarray) -> np.ndarray:
         return _PRODUCT[value, self._moves[symbol]]

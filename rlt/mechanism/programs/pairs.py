@@ -1,20 +1,21 @@
 """Recipients and natural donors, drawn so that every answer which an interchange can give is distinct."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rlt.engine.pairs import HELD_OUT, SPLITS, Pair, assign_groups
 from rlt.seeding import generator
 from rlt.tasks import Programs, Task
 from rlt.tasks.base import BLOCK
 from rlt.tasks.splits import SPLIT_BY_HASH, split_of
 
-SPLITS = ("calibration", "validation", "test")
 ROUNDS = 4096  # of rejection sampling; a same-register donor in S5 takes 120 on average
 PATIENCE = 16  # rounds before a recipient is redrawn: a suffix such as `* 0` may allow no donor
 HELD_OUT_BLOCKS = 16  # the most that are drawn for each pair wanted; a block has about one held-out pair
+USUAL_LENGTH = 16
 SPARE_PAIRS = 16  # in place of any repeats
 
 
@@ -83,6 +84,45 @@ def held_out_pairs(task: Task, count: int, length: int, prefix: int, seed: int) 
     if not found:
         raise ValueError(f"no held-out pair of length {length} differs in its first {prefix} tokens")
     return _joined(blocks).distinct().take(slice(count))
+
+
+def task_pairs(task: Task, count: int, seed: int, length: int | None = None) -> list[Pair]:
+    """Pairs for `run_suite`, which differ in their first half. A label is the register after that half."""
+    length = length or task.fit_length(USUAL_LENGTH)
+    task.require_length(length)
+    require_site(step := max(1, length // 2), length)
+
+    def block(number: int) -> tuple[Programs, Programs]:
+        pairs = _block(task, length, step, seed, "suite", number)
+        return pairs.recipient, pairs.donor
+
+    return _in_splits(task, block, count, task.preamble + step)
+
+
+def minimal_pairs(task: Task, count: int, seed: int, length: int) -> list[Pair]:
+    """The task's own minimal pairs, for `run_suite`. A label is the answer."""
+
+    def block(number: int) -> tuple[Programs, Programs]:
+        return task.minimal_pairs(generator(seed, "minimal pairs", length, number), BLOCK, length)
+
+    return _in_splits(task, block, count, task.preamble + length)
+
+
+def _in_splits(task: Task, block: Callable[[int], tuple[Programs, Programs]], count: int, read: int) -> list[Pair]:
+    """Up to `count` different test pairs, and `HELD_OUT` for each other split. Both programs hash to the pair's split."""
+    wanted = {split: count if split == "test" else HELD_OUT for split in SPLITS}
+    found: dict[str, dict[str, Pair]] = {split: {} for split in SPLITS}
+    for number in range(max(wanted.values())):  # a block has several pairs for each split, unless programs are few
+        programs = block(number)
+        (split, other), values = (split_of(one, SPLITS) for one in programs), [task.solve(one) for one in programs]
+        for row in np.flatnonzero((split == other) & (values[0][:, -1] != values[1][:, -1])):
+            recipient, donor = (task.text(one[row]) for one in programs)
+            answers, labels = ([task.answers[one[row, at]] for one in values] for at in (-1, read - 1))
+            pair = Pair(recipient, answers[0], donor, answers[1], task.name, str(split[row]), None, *labels)
+            found[pair.split][pair.key] = pair
+        if all(len(found[split]) >= wanted[split] for split in SPLITS):
+            break
+    return assign_groups([pair for split in SPLITS for pair in list(found[split].values())[: wanted[split]]])
 
 
 def _block(task: Task, length: int, step: int, seed: int, stream: str, number: int) -> Pairs:

@@ -105,6 +105,17 @@ def require_room_for_trials(trials: int, tokens: int = 0) -> None:
     require_room(f"a run of {trials:,} trials", needed, "use fewer programs, pairs or lengths")
 
 
+def identity_of(subject: Checkpoint) -> dict[str, str]:
+    task = subject.task
+    shape = [type(subject.model).__qualname__, subject.about.get("architecture"), task.name, task.options]
+    return subject.hashes | {"architecture_and_task": digest(shape)}
+
+
+def held_by(subject: Checkpoint, settings: ExperimentSettings) -> list[Any]:
+    """The objects whose code a run depends on."""
+    return [subject.model, subject.task, import_plugin(settings.plugin)]
+
+
 def experiment(
     name: str,
     settings: ExperimentSettings,
@@ -119,7 +130,6 @@ def experiment(
         "task": task.name,
         "gate": getattr(settings, "gate", None),
     }
-    shape = [type(subject.model).__qualname__, subject.about.get("architecture"), task.name, task.options]
     with evaluation_mode(subject.model):
         return execute(
             f"rlt.{name}",
@@ -127,6 +137,6 @@ def experiment(
             lambda run: [*measure(run), about],
             analyse,
             label=f"{name}-{subject.name}",
-            hashes=subject.hashes | {"architecture_and_task": digest(shape)},
-            held=[subject.model, task, import_plugin(settings.plugin)],
+            hashes=identity_of(subject),
+            held=held_by(subject, settings),
         )

@@ -1,0 +1,21 @@
+"""`rlt.patch`: the engine's patching, on pairs in which a task isolates one thing that the model must do."""
+
+from rlt.checkpoint import Checkpoint
+from rlt.mechanism.programs.pairs import minimal_pairs
+from rlt.mechanism.programs.subject import held_by, identity_of, lengths_for, open_subject
+from rlt.mechanism.settings import Options
+from rlt.mechanism.suite import run_suite
+from rlt.options import PatchSettings
+from rlt.runs.results import Results
+
+TOKENS_AT_ONCE = 2**17  # of a batch, counted in each of its kept states, whose caches grow with every token
+
+
+def patch(settings: PatchSettings, own: Checkpoint | None = None) -> Results:
+    subject = open_subject(settings, own)
+    (length,) = lengths_for(subject, [settings.length] if settings.length else None, [16])
+    pairs = minimal_pairs(subject.task, settings.pairs, settings.seed, length)
+    rows = min(256, max(1, TOKENS_AT_ONCE // (subject.task.preamble + length) ** 2))
+    options = Options(experiment="patch", pairs=settings.pairs, batch_size=rows, gate=settings.gate)
+    models, held = {subject.name: subject.looped()}, held_by(subject, settings)
+    return run_suite("rlt.patch", settings, options, models, pairs, hashes=identity_of(subject), held=held)
