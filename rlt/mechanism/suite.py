@@ -12,20 +12,20 @@ from rlt.engine.cases import Case, at_decision, encode, in_split, rollout
 from rlt.engine.looped import Channel, Looped
 from rlt.engine.pairs import SPLITS, Pair, check_splits, thin_out
 from rlt.engine.rollouts import tensors_in
-from rlt.mechanism import baseline, depth, edit, heads, jacobians, lens, look, patch, probe, subspace, swaps
+from rlt.mechanism import baseline, depth, edit, exits, heads, jacobians, lens, look, patch, probe, subspace, swaps
 from rlt.mechanism.bench import Bench, Trials, state_labels
 from rlt.mechanism.report import analyse
 from rlt.mechanism.settings import Experiment, Options
 from rlt.runs.memory import FLOAT_BYTES, require_room
 from rlt.runs.provenance import digest
 from rlt.runs.results import Results
-from rlt.runs.run import Run, execute
+from rlt.runs.run import Analysis, Run, execute
 from rlt.runs.trials import Note, Trial, as_rows
 from rlt.runs.weights import evaluation_mode, fingerprint
 from rlt.seeding import derive
 from rlt.settings import RunSettings
 
-ON_PAIRS = [name for name in get_args(Experiment) if name != "look"]
+ON_PAIRS: list[str] = [name for name in get_args(Experiment) if name != "look"]
 ROLES = ("model", "control")
 JACOBIAN_COPIES = 5  # two halves, the batch that is being added, and their copies on the way to a file
 
@@ -75,13 +75,16 @@ def run_suite(
     experiments: Sequence[str] = ON_PAIRS,
     hashes: Mapping[str, str] | None = None,
     held: Sequence[Any] = (),
+    about: Sequence[Trial] = (),
+    analysis: Analysis = analyse,
 ) -> Results:
     """`options.experiment`, or for `all` those of `experiments` that apply, on the first of the named `models`.
 
-    A second model is a control, for lenses and patching. `hashes` and `held` are as for `execute`.
+    A second model is a control, for lenses and patching. `hashes` and `held` are as for `execute`. `about` joins the
+    trials, for an `analysis` that adds to the report.
     """
     name, model = next(iter(models.items()))
-    asked = list(experiments) if options.experiment == "all" else [options.experiment]
+    asked: list[str] = list(experiments) if options.experiment == "all" else [options.experiment]
     refused = {one: f"{one} does not apply to {name}: {why}" for one in asked if (why := refusal(model, one))}
     if options.experiment in refused:
         raise ValueError(f"experiment={refused[options.experiment]}")
@@ -102,7 +105,7 @@ def run_suite(
             for (label, one), own, role in zip(models.items(), cases, ROLES, strict=False)
         ]
         with torch.no_grad():
-            return notes + worst_checks(as_rows(_measure(benches, cases, names, options, settings.seed)))
+            return worst_checks(as_rows([*about, *notes, *_measure(benches, cases, names, options, settings.seed)]))
 
     with ExitStack() as modes:
         for role, (label, one), own in zip(ROLES, models.items(), cases, strict=False):
@@ -111,7 +114,7 @@ def run_suite(
             hashes[f"{role}_weights"] = fingerprint(one.module.state_dict())
             hashes[f"{role}_tokens"] = digest([(case.recipient, case.donor) for case in own])
         label = f"{command.removesuffix('_eval')}-{name.rpartition('/')[2]}-{options.experiment}"
-        return execute(command, settings, measure, analyse, label=label, hashes=hashes, held=held)
+        return execute(command, settings, measure, analysis, label=label, hashes=hashes, held=held)
 
 
 def _without_pairs(cases: list[Case], asked: list[str], options: Options) -> dict[str, str]:
@@ -187,9 +190,14 @@ def _measure(benches: list[Bench], cases: list[list[Case]], names: list[str], op
     test = in_split(informed[0], "test")
     if "depth" in names:
         trials += depth.measure(bench, test, options.draws)
+        trials += exits.measure(bench, at_decision(test, bench.model)) if bench.model.offers("exit_chance") else []
     if {"swap", "injection", "state"} & set(names):
         swapped = swaps.measure(bench, test, swaps.arms_of(bench.model, names, options))
         trials += swapped or [Note("Nothing was swapped: no test pair aligns at any of the arms' sites.")]
+    if {"injection", "state"} & set(names) and (others := " and ".join(swaps.left_behind(bench.model))):
+        trials.append(
+            Note(f"The arm injection leaves {others} behind; the verdict uses the arm input, which does not.")
+        )
     if "probe" in names:
         trials += probe.measure(bench, cases[0], seed)
     if {"patch", "lens", "edit", "subspace"} & set(names):
@@ -253,4 +261,4 @@ def _lenses(bench: Bench, cases: list[Case], decisions: list[Case], options: Opt
     note = Note(
         f"No lens direction was edited in {bench.name}: that needs validation pairs, and a step after the edit."
     )
-    return [*agreement, *lens.measure(bench, test, fitted), *(edits or [note])]
+    return [*agreement, *lens.measure(bench, test, fitted), *edits, *[note] * (not edits)]
