@@ -128,8 +128,8 @@ def main():
     training = sorted(unused)  # no prompt of a pair is trained on
     tokens = torch.tensor([Adapter.prompter.prompt(" ".join(moves)) for moves in training])
     targets = torch.tensor([[WORDS.index(cup) for cup in follow(moves)] for moves in training])
-    network, steps = Network(), 600
-    optimizer = torch.optim.AdamW(network.parameters())
+    network, steps = Network(), 900
+    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
     for _ in range(steps):
         rows = torch.randint(len(tokens), (64,))

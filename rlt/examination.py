@@ -35,6 +35,7 @@ def command(settings: ExamineSettings, own: Looped | checkpoint.Checkpoint | Non
     plugin = import_plugin(settings.plugin)
     subject = own or _from_plugin(settings) or _from_checkpoint(settings)
     pairs: Sequence[Pair] = read_pairs(settings.prompts) if settings.prompts else []
+    model: Looped
     if isinstance(subject, checkpoint.Checkpoint):
         model, name, held = subject.looped(), subject.name, [subject.model, subject.task]
         pairs = pairs or task_pairs(subject.task, settings.pairs, settings.seed)

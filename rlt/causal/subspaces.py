@@ -24,7 +24,7 @@ class Interchange(NamedTuple):
     """A batch of pairs at one site."""
 
     differences: Float[Tensor, "batch width"]  # the donor's value less the recipient's
-    logits: Callable[[Tensor], Float[Tensor, "batch classes"]]  # when the span of a basis is the donor's
+    logits: Callable[[Tensor | None], Float[Tensor, "batch classes"]]  # if a basis's span, or all, is the donor's
     wanted: Int[Tensor, " batch"]
 
 

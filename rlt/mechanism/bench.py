@@ -1,7 +1,7 @@
 """What every experiment shares: one model in one run, resumable batches, the controls, and ranks."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -94,11 +94,20 @@ def check_control(where: str, name: str, run: Rollout, expected: Tensor) -> Row:
     return check_same(f"{where}: {name} {CLAIMS[name][1]}", run.logits()[: len(expected)], expected, run.model.dtype)
 
 
-def output_site(model: Looped, steps: int, cases: Sequence[Case]) -> Site:
-    """The vector of the output channel at which a batch's decision is read, after so many steps."""
+def output_site(model: Looped, steps: int, cases: Sequence[Case], position: int | None = None) -> Site:
+    """One vector of the output channel, after so many steps: at a position of the prompt, or where the decision is."""
     assert model.output
+    if position is not None:
+        return in_the_prompt(Site(model.output, steps, positions=(position,)), model, cases[0].written)
     has_positions = model.channels[model.output].has("positions")
     return Site(model.output, steps, positions=(cases[0].position,) if has_positions else None)
+
+
+def in_the_prompt(site: Site, model: Looped, written: int) -> Site:
+    """Negative positions count from the prompt's end, also while an answer is being written after it."""
+    if model.over != "depth" or not site.positions:
+        return site
+    return replace(site, positions=[at - written if at < 0 else at for at in site.positions])
 
 
 def output_vectors(run: Rollout, steps: int, cases: Sequence[Case]) -> Float[Tensor, "batch width"]:

@@ -144,12 +144,12 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
         circuits[key["model"]] = {"site": chosen["site"], "heads": [int(head) for head in chosen["heads"].split(",")]}
         others = "".join(f" That layer's other heads ({row['heads']}) give it in {in_words(row)}." for row in rest)
         sentences.append(
-            f"In {key['model']}, the heads that move the answer most are {chosen['heads']} of {chosen['site']}: from "
+            f"In {key['model']}, the heads chosen are {chosen['heads']} of {chosen['site']}. Taken from "
             f"the donor, they give its token in {in_words(chosen)} of {pairs}, and recover "
             f"{percent(chosen['recovery'])}.{others}"
         )
     sentences.append(
-        f"The layer, and the fewest heads that recover {percent(ENOUGH)} as much as it, were chosen on validation."
+        f"On validation pairs that layer recovered most, and these are its best heads up to {percent(ENOUGH)} of that."
         if circuits
         else "No heads are named, since there are no validation pairs to choose them on."
     )

@@ -54,19 +54,19 @@ def require_labels(cases: Sequence[Case]) -> None:
                 raise ValueError(f"the prompt {prompt!r} has two labels, {seen[prompt]!r} and {label!r}")
 
 
-def measure(bench: Bench, cases: Sequence[Case], seed: int) -> list[Row]:
-    return bench.stage("probe", lambda: _measure(bench, cases, seed))
+def measure(bench: Bench, cases: Sequence[Case], seed: int, position: int | None) -> list[Row]:
+    return bench.stage("probe", lambda: _measure(bench, cases, seed, position))
 
 
-def _measure(bench: Bench, cases: Sequence[Case], seed: int) -> Trials:
-    known, labels, _ = _read(bench, in_split(cases, "calibration"))
+def _measure(bench: Bench, cases: Sequence[Case], seed: int, position: int | None) -> Trials:
+    known, labels, _ = _read(bench, in_split(cases, "calibration"), position)
     classes = sorted(set(labels))
     targets = torch.tensor([classes.index(label) for label in labels])
     fits = {"probe": targets, "shuffled": shuffled(targets, seed)}
     probes = {(place, lens): fit_probe(known[place], fits[lens], len(classes)) for place in known for lens in fits}
     trials = []
     for split in ("validation", "test"):
-        features, labels, groups = _read(bench, in_split(cases, split))
+        features, labels, groups = _read(bench, in_split(cases, split), position)
         for ((channel, step), lens), probe in probes.items() if labels else ():
             choices = probe(features[channel, step]).argmax(-1).tolist()
             trials += [
@@ -76,26 +76,26 @@ def _measure(bench: Bench, cases: Sequence[Case], seed: int) -> Trials:
     return trials
 
 
-def _read(bench: Bench, cases: Sequence[Case]) -> tuple[Features, list[str], list[str]]:
+def _read(bench: Bench, cases: Sequence[Case], position: int | None) -> tuple[Features, list[str], list[str]]:
     """The features of each distinct prompt, its label, and its pair's group."""
     both = [(replace(case, recipient=getattr(case, side), donor=()), side) for case in cases for side in SIDES]
     sides = dict(unique(both, key=lambda entry: entry[0].recipient))
     parts, labels, groups = [], [], []
     for batch in batches(sides, bench.batch_size):
-        parts.append(_features(bench, rollout(bench.model, batch, "recipient")))
+        parts.append(_features(bench, rollout(bench.model, batch, "recipient"), position))
         labels += [case.pair.labels[sides[case]] for case in batch]
         groups += [case.id.group or case.pair.key for case in batch]
     return {place: torch.cat([part[place] for part in parts]) for place in (parts[0] if parts else ())}, labels, groups
 
 
-def _features(bench: Bench, run: Rollout) -> Features:
-    """The carried channels, or without any the caches; at the last position, or for a grid the mean over its cells."""
+def _features(bench: Bench, run: Rollout, position: int | None) -> Features:
+    """The carried channels, or without any the caches. By default at the last position, or as a grid's mean cell."""
     model, found = bench.model, {}
     for channel in model.with_role("carried") or model.with_role("appended"):
-        by_position = model.channels[channel].has("positions")
+        at = -1 if position is None and model.channels[channel].has("positions") and not model.grid else position
         for step, steps in enumerate(bench.readings(run)):
-            tensors = run.tensors(Site(channel, steps, positions=(-1,) if by_position and not model.grid else None))
-            tensors = [one.mean(1) if by_position and model.grid else one for one in tensors]
+            tensors = run.tensors(Site(channel, steps, positions=None if at is None else (at,)))
+            tensors = [one.mean(1) if model.grid and one.ndim == 3 else one for one in tensors]
             if tensors:
                 found[channel, step] = torch.cat([one.flatten(1).float().cpu() for one in tensors], 1)
     return found

@@ -41,8 +41,8 @@ def analyse(trials: list[Row]) -> Report:
     for name in summary.keys() & CONCLUSIONS_BY_MODEL:
         summary[name] = {model: None if model in failures else found for model, found in summary[name].items()}
     if failures:
-        caveat = "Below the capability gate, this describes the pairs and is no conclusion about the model."
-        sections = [replace(section, text=f"{section.text} {caveat}") for section in sections]
+        caveat = "A model fails the capability gate, so for it this only describes the pairs."
+        sections = [replace(section, text=f"{caveat} {section.text}") for section in sections]
         finding = " ".join([*failures.values(), *[finding] * (plan["model"] not in failures)])
     if plan["model"] in failures:
         summary |= dict.fromkeys(summary.keys() & CONCLUSIONS)

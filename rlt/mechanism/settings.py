@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rlt.options import Arm
-from rlt.settings import GATE, Count, Index, Narrowed, RunSettings, Settings, Share
+from rlt.settings import GATE, LARGEST, Count, Index, Narrowed, RunSettings, Settings, Share
 
 Experiment = Literal["swap", "injection", "state", "depth", "patch", "probe", "lens", "edit", "subspace", "look"]
 ArmName = Annotated[str, Field(pattern=r"^\w{1,40}$")]
@@ -59,6 +59,9 @@ class Options(Settings):
     arms: dict[ArmName, RoleArm] = Field({}, max_length=32)  # further arms, by role
     extra_arms: dict[ArmName, Arm] = Field({}, max_length=32)  # further arms, by channel or activation
     heads: bool | None = None  # whether `patch` also maps heads; none: if it is the only experiment
+    position: int | None = Field(
+        None, ge=-LARGEST, le=LARGEST
+    )  # of the prompt, for probes and subspaces; none: the last
     lens: LensSettings = LensSettings()
     subspace: SubspaceSettings = SubspaceSettings()
 
@@ -80,6 +83,8 @@ class Options(Settings):
             raise ValueError(f"the source of {drawn[0]} needs programs that a task can draw, as in rlt.intervene")
         if (self.experiment == "look") != (self.prompt is not None):
             raise ValueError("experiment=look and prompt=TEXT go together; a file of pairs is prompts=FILE")
+        if self.position is not None and self.experiment not in ("all", "probe", "subspace"):
+            raise ValueError(f"position belongs to probe and subspace, not to experiment={self.experiment}")
         if self.experiment == "edit" and not self.lens.jacobian:
             raise ValueError("an edit follows the Jacobian lens, so it cannot have lens.jacobian=false")
         return self

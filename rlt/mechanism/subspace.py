@@ -4,8 +4,8 @@ Where a pair's labels differ, swapping the subspace should give the donor's answ
 leave the answer alone, which keeps the search from finding the answer itself.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -19,7 +19,7 @@ from rlt.engine.cases import SIDES, Case, at_position, batches, in_split, rollou
 from rlt.engine.decoding import best_tokens
 from rlt.engine.pairs import SPLITS
 from rlt.engine.rollouts import run_arm
-from rlt.mechanism.bench import OUTCOMES, Bench, Trials, output_site, output_vectors, same_swap_steps, swap_steps
+from rlt.mechanism.bench import OUTCOMES, Bench, Trials, output_site, same_swap_steps, swap_steps
 from rlt.mechanism.settings import SubspaceSettings
 from rlt.runs import figures
 from rlt.runs.files import Row
@@ -61,21 +61,23 @@ def require_labels(cases: Sequence[Case]) -> None:
             )
 
 
-def measure(bench: Bench, decisions: Sequence[Case], settings: SubspaceSettings, seed: int) -> list[Row]:
+def measure(
+    bench: Bench, decisions: Sequence[Case], settings: SubspaceSettings, seed: int, position: int | None = None
+) -> list[Row]:
     """The trials. The bases are saved in the run's folder."""
     if bench.model.over == "tokens":
         decisions = [case for case in decisions if case.shared_end]
     require_labels(decisions)
-    return bench.stage("subspaces", lambda: _search(bench, decisions, settings, seed))
+    return bench.stage("subspaces", lambda: _search(bench, decisions, settings, seed, position))
 
 
-def _search(bench: Bench, cases: Sequence[Case], settings: SubspaceSettings, seed: int) -> Trials:
+def _search(bench: Bench, cases: Sequence[Case], settings: SubspaceSettings, seed: int, position: int | None) -> Trials:
     step = settings.step
     if step is None and bench.model.over != "tokens":
-        step = _best_step(bench, [case for case in in_split(cases, "validation") if differs(case)])
+        step = _best_step(bench, [case for case in in_split(cases, "validation") if differs(case)], position)
     alike = same_swap_steps(bench.model) if step is None else None
     by_split = {split: batches(in_split(cases, split), bench.batch_size, alike) for split in SPLITS}
-    calibration = [_interchange(bench, batch, step) for batch in by_split["calibration"]]
+    calibration = [_interchange(bench, batch, step, position) for batch in by_split["calibration"]]
     width = calibration[0].differences.shape[1]
     if max(settings.ranks) > width:
         raise ValueError(f"ranks may not exceed {width}, the width of {bench.model.output}")
@@ -84,7 +86,7 @@ def _search(bench: Bench, cases: Sequence[Case], settings: SubspaceSettings, see
     write_tensors(bench.run.folder / "subspaces.safetensors", tensors, dict(bench.run.hashes))
     trials = []
     for batch in by_split["validation"] + by_split["test"]:
-        swap: Callable = _interchange(bench, batch, step).logits
+        swap = _interchange(bench, batch, step, position).logits
         arms: dict[tuple[str, int], Tensor | None] = {("full", width): None}
         for rank, basis in bases.items():
             arms["learned", rank] = basis
@@ -96,7 +98,7 @@ def _search(bench: Bench, cases: Sequence[Case], settings: SubspaceSettings, see
     return trials
 
 
-def _interchange(bench: Bench, cases: list[Case], step: int | None) -> Interchange:
+def _interchange(bench: Bench, cases: list[Case], step: int | None, position: int | None) -> Interchange:
     recipient, donor = (rollout(bench.model, cases, side) for side in SIDES)
     possible = swap_steps(recipient, cases[0])
     if (
@@ -106,27 +108,27 @@ def _interchange(bench: Bench, cases: list[Case], step: int | None) -> Interchan
     ):
         raise ValueError(f"at subspace.step={step}, some pair has tokens to come that differ, or none at all")
     step = possible[0] if step is None else step
-    site = output_site(bench.model, step, cases)
+    site = output_site(bench.model, step, cases, position)
 
     def logits(basis: Tensor | None) -> Tensor:
         write = Write(site) if basis is None else Write(site, operation="subspace", basis=basis)
         return at_position(run_arm(recipient, [write], donor=donor).logits(), cases)
 
-    theirs, ours = (
-        output_vectors(donor, step + donor.steps - recipient.steps, cases),
-        output_vectors(recipient, step, cases),
+    (ours,), (theirs,) = (
+        recipient.tensors(site),
+        donor.tensors(replace(site, step=step + donor.steps - recipient.steps)),
     )
     wanted = torch.tensor([case.tokens[differs(case)] for case in cases], device=bench.model.device)
-    return Interchange((theirs - ours).float(), logits, wanted)
+    return Interchange((theirs - ours).flatten(1).float(), logits, wanted)
 
 
-def _best_step(bench: Bench, cases: Sequence[Case]) -> int:
+def _best_step(bench: Bench, cases: Sequence[Case], position: int | None) -> int:
     """The earliest at which the whole vector moves about as many answers as it does anywhere."""
     moved: dict[int, int] = {}
     for batch in batches(cases, bench.batch_size):
         recipient, donor = (rollout(bench.model, batch, side) for side in SIDES)
         for step in bench.readings(recipient)[: max(1, bench.inner)]:
-            swapped = run_arm(recipient, [Write(output_site(bench.model, step, batch))], donor=donor)
+            swapped = run_arm(recipient, [Write(output_site(bench.model, step, batch, position))], donor=donor)
             answers = best_tokens(at_position(swapped.logits(), batch)).tolist()
             moved[step] = moved.get(step, 0) + sum(
                 answer == case.tokens[1] for answer, case in zip(answers, batch, strict=True)

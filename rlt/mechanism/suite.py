@@ -199,12 +199,12 @@ def _measure(benches: list[Bench], cases: list[list[Case]], names: list[str], op
             Note(f"The arm injection leaves {others} behind; the verdict uses the arm input, which does not.")
         )
     if "probe" in names:
-        trials += probe.measure(bench, cases[0], seed)
+        trials += probe.measure(bench, cases[0], seed, options.position)
     if {"patch", "lens", "edit", "subspace"} & set(names):
         decisions = [at_decision(own, one.model) for one, own in zip(benches, informed, strict=True)]
         trials += _lost(benches, informed, decisions)
         if "subspace" in names:
-            trials += subspace.measure(bench, decisions[0], options.subspace, seed)
+            trials += subspace.measure(bench, decisions[0], options.subspace, seed, options.position)
         if "patch" in names:
             trials += _patches(benches, decisions, by_head)
         if {"lens", "edit"} & set(names):

@@ -18,6 +18,7 @@ from rlt.mechanism.bench import (
     Trials,
     check_control,
     control,
+    in_the_prompt,
     same_swap_steps,
     shown_subset,
     swap_steps,
@@ -55,7 +56,8 @@ def arms_of(model: Looped, experiments: Collection[str], options: Options) -> li
     if "injection" in experiments:
         arms += [("attenuation", RoleArm(strength=strength)) for strength in sorted(set(options.attenuation))]
     if "swap" in experiments:
-        arms += [(f"only {name}", Arm(channels=(name,))) for name in model.channels]
+        alone = [model.with_role(role) for role in ("carried", "reread") if "state" in experiments]  # by those arms
+        arms += [(f"only {name}", Arm(channels=(name,))) for name in model.channels if [name] not in alone]
     return [*arms, *options.arms.items(), *options.extra_arms.items()]
 
 
@@ -143,13 +145,6 @@ def _in_activations(run: Rollout, arm: Arm, steps: range) -> dict[int, list[Writ
     return found
 
 
-def _in_the_prompt(write: Write, model: Looped, written: int) -> Write:
-    """Negative positions count from the prompt's end, also while an answer is being written after it."""
-    if model.over != "depth" or not write.site.positions:
-        return write
-    return replace(write, site=replace(write.site, positions=[at - written * (at < 0) for at in write.site.positions]))
-
-
 def _batch(bench: Bench, cases: list[Case], arms: Sequence[NamedArm]) -> Trials:
     model, checks = bench.model, []
     shape = rollout(model, cases[:1], "recipient")
@@ -159,7 +154,7 @@ def _batch(bench: Bench, cases: list[Case], arms: Sequence[NamedArm]) -> Trials:
         clean = {side: rollout(model, batch, side) for side in SIDES}
 
         def run(onset: Onset, rows: list[int]) -> Rollout:
-            writes = [_in_the_prompt(write, model, batch[0].written) for write in onsets[onset]]
+            writes = [replace(one, site=in_the_prompt(one.site, model, batch[0].written)) for one in onsets[onset]]
             changed = run_arm(clean["recipient"].rows(rows), writes, donor=clean["donor"].rows(rows))
             (name, arm), _ = onset
             if arm is None:

@@ -54,6 +54,10 @@ def test_depth_probes_lenses_and_look_agree_on_where_the_answer_arrives(examine)
 def test_probes_read_the_files_labels(examine):
     rows = [(*row, *[row[0].split()[1]] * 2) for row in copying_pairs()]  # the first filler, which is never copied
     assert examine(Copier(), "probe", rows, LABELLED).summary["probe_accuracy"] < 0.6
+    value_first = examine(
+        Mirror(), "probe", [(a, a[::-1], b, b[::-1], x, y) for a, x, b, y in copying_pairs()], LABELLED, position=-1
+    )
+    assert value_first.summary["probe_accuracy"] == 1
     with pytest.raises(ValueError, match="has two labels"):
         examine(Copier(), "probe", [*rows, ("a x x x ?", "a", "d z ?", "d", "y", "z")], LABELLED)
 
