@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -143,7 +144,7 @@ class Looped:
 
     @property
     def device(self) -> torch.device:
-        return next((one.device for one in self.module.parameters()), torch.device("cpu"))
+        return next((one.device for one in chain(self.module.parameters(), self.module.buffers())), torch.device("cpu"))
 
     @property
     def dtype(self) -> torch.dtype:
