@@ -29,6 +29,8 @@ class Rollout:
             raise ValueError(f"{len(inputs)} prompts need as many seeds, not {len(self.seeds)}")
         self.writes: dict[int, list[Write]] = {}  # by step
         self.sources: Mapping[str, Rollout] = {}
+        self._unchanged: Rollout | None = None  # under an arm, the run that this one equals before its first write
+        self._spans: dict[Write, slice] = {}  # the rows that each write changes, where several arms share the batch
         self._states: dict[int, State] = {}
         self._recordings: dict[tuple[str, int], Recording] = {}
         self._logits: Logits | None = None
@@ -39,12 +41,11 @@ class Rollout:
         if not 0 <= step <= self.steps:
             raise ValueError(f"there is no step {step}: states enter 0 to {self.steps}, the last being the readout")
         first = min(self.writes, default=BEFORE)
-        if step < first:
-            return self.sources["recipient"].state(step)
+        if self._unchanged and step < first:
+            return self._unchanged.state(step)
         if not self._states:
-            self._enter(
-                max(0, first), self._compute(BEFORE) if first == BEFORE else self.sources["recipient"].state(first)
-            )
+            entering = self._unchanged.state(first) if self._unchanged and first > BEFORE else self._compute(BEFORE)
+            self._enter(max(0, first), entering)
         while step not in self._states:
             known = max(one for one in self._states if one < step)
             if self.model.offers("advance") and not self.activation_writes(known):
@@ -146,7 +147,7 @@ class Rollout:
 
         def visit(name: str, layer: int, value: Tensor) -> Tensor:
             for write in [one for one in waiting if (one.site.name, one.site.layers) == (name, (layer,))]:
-                (value,) = written(self.model, [value], write, waiting.pop(write), self.seeds)
+                (value,) = self._written([value], write, waiting.pop(write))
             if found is not None and name in names:
                 found[name, layer] = value
             return value
@@ -163,10 +164,18 @@ class Rollout:
         for write in self.writes.get(step, ()):
             if (name := write.site.name) in self.model.channels:
                 leaves, tree = tree_flatten(getattr(state, name))
-                new = iter(written(self.model, tensors_in(leaves), write, self._given(write), self.seeds))
+                new = iter(self._written(tensors_in(leaves), write, self._given(write)))
                 leaves = [next(new) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
                 state = state._replace(**{name: tree_unflatten(leaves, tree)})
         self._states[step] = state
+
+    def _written(self, tensors: list[Tensor], write: Write, given: Sequence[Tensor] | None) -> list[Tensor]:
+        if (rows := self._spans.get(write)) is None:
+            return written(self.model, tensors, write, given, self.seeds)
+        parts = written(self.model, [tensor[rows] for tensor in tensors], write, given, self.seeds[rows])
+        return [
+            tensor.slice_scatter(part, 0, rows.start, rows.stop) for tensor, part in zip(tensors, parts, strict=True)
+        ]
 
     def _given(self, write: Write) -> Sequence[Tensor] | None:
         """The source's tensors, or None for a source that follows from the site's own value."""
@@ -203,13 +212,23 @@ def run_arm(recipient: Rollout, writes: Iterable[Write], **sources: Rollout) -> 
 
     The result is differentiable in the writes' tensors, and may be a source for another arm.
     """
+    return run_arms(recipient, [writes], **sources)
+
+
+def run_arms(recipient: Rollout, arms: Sequence[Iterable[Write]], **sources: Rollout) -> Rollout:
+    """Several arms in one batch, which has the recipient's rows once for each. That pays where a batch is small."""
     if recipient.writes:
         raise ValueError("the recipient is already under an arm; give all the writes in one list")
-    changed = Rollout(recipient.model, recipient.inputs, recipient.seeds)
-    changed.sources = {"recipient": recipient, **sources}
-    for write in writes:
-        changed.writes.setdefault(write.site.step, []).extend(_checked(write, recipient))
-    return changed if changed.writes else recipient
+    size = len(recipient.seeds)
+    unchanged = recipient.rows([*range(size)] * len(arms))
+    changed = Rollout(recipient.model, unchanged.inputs, unchanged.seeds)
+    changed.sources, changed._unchanged, changed.stop = {"recipient": recipient, **sources}, unchanged, recipient.stop
+    for number, arm in enumerate(arms):
+        for write in (one for given in arm for one in _checked(given, recipient)):
+            changed.writes.setdefault(write.site.step, []).append(write)
+            if len(arms) > 1:
+                changed._spans[write] = slice(number * size, (number + 1) * size)
+    return changed if changed.writes else unchanged
 
 
 def _checked(write: Write, run: Rollout) -> list[Write]:
@@ -220,7 +239,7 @@ def _checked(write: Write, run: Rollout) -> list[Write]:
     if site.step not in steps:
         raise ValueError(f"there is no step {site.step} for {site.name}: they are {steps[0]} to {steps[-1]}")
     if site.name in model.channels:
-        return [write]
+        return [replace(write)]  # a copy, since two arms may share a write
     layers = sorted(set(site.layers or run.layers_of(site)))
     sources = write.source if isinstance(write.source, list | tuple) else [write.source] * len(layers)
     if len(sources) != len(layers):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from toolz import groupby
 
 from rlt.causal.rates import in_words
 from rlt.engine.attention import attention_weights
@@ -64,7 +65,7 @@ def measure(bench: Bench, decisions: Sequence[Case]) -> Trials:
     }
 
     def patch(stage: str, purpose: str, cases: Sequence[Case], cells: list[tuple[str, Heads]]) -> list[Row]:
-        return bench.staged(f"heads-{stage}", cases, lambda batch: _batch(model, batch, purpose, cells))
+        return bench.staged(f"heads-{stage}", cases, lambda batch: _batch(bench, batch, purpose, cells))
 
     trials = patch("map", "map", test, [(label, heads) for label in layers for heads in (*singly[label], None)])
     if not validation:
@@ -95,14 +96,15 @@ def _ranked(trials: list[Row], by: str) -> list[Row]:
     return sorted(table, key=lambda row: -(row["recovery"] or 0))
 
 
-def _batch(model: Looped, cases: list[Case], purpose: str, cells: list[tuple[str, Heads]]) -> Trials:
-    patcher, trials = Patcher(model, cases), []
-    layers = layers_of(patcher.recipient, with_heads(model))
-    for label, heads in cells:
-        effects = patcher.effects([replace(site, heads=heads) for site in layers[label]])
-        trials += [
-            HeadPatch(case.id, purpose, label, _named(heads), one) for case, one in zip(cases, effects, strict=True)
-        ]
+def _batch(bench: Bench, cases: list[Case], purpose: str, cells: list[tuple[str, Heads]]) -> Trials:
+    patcher, trials = Patcher(bench, cases), []
+    layers = layers_of(patcher.recipient, with_heads(bench.model))
+    for label, in_layer in groupby(lambda cell: cell[0], cells).items():
+        patches = [[replace(site, heads=heads) for site in layers[label]] for _, heads in in_layer]
+        for (_, heads), effects in zip(in_layer, patcher.effects(patches), strict=True):
+            trials += [
+                HeadPatch(case.id, purpose, label, _named(heads), one) for case, one in zip(cases, effects, strict=True)
+            ]
     return trials
 
 

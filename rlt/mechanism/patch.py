@@ -8,7 +8,7 @@ model, earlier tokens are the same in both runs, so patching them would do nothi
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from toolz import groupby
+from toolz import groupby, partition_all
 from torch import Tensor
 
 from rlt.causal.outcomes import NO_PAIRS, outcome, outcome_rate, subsets
@@ -16,7 +16,7 @@ from rlt.engine.arms import Site, Write
 from rlt.engine.cases import SIDES, Case, answer_tokens, at_position, rollout
 from rlt.engine.decoding import best_tokens
 from rlt.engine.looped import BEFORE, Looped
-from rlt.engine.rollouts import Rollout, run_arm
+from rlt.engine.rollouts import Rollout, run_arms
 from rlt.engine.writing import layout_of
 from rlt.mechanism.bench import Bench, Trials, shown_subset
 from rlt.runs import figures
@@ -55,21 +55,27 @@ class Patch(Trial):
 class Patcher:
     """The clean runs of a batch, and the effect of giving the recipient any sites of the donor."""
 
-    def __init__(self, model: Looped, cases: Sequence[Case]) -> None:
-        self.cases, self.tokens = cases, answer_tokens(cases, model.device)
-        self.recipient, self.donor = (rollout(model, cases, side) for side in SIDES)
-        self.start = self._margins(self.recipient)
-        self.gaps = (self._margins(self.donor) - self.start).tolist()
+    def __init__(self, bench: Bench, cases: Sequence[Case]) -> None:
+        self.cases, self.tokens = cases, answer_tokens(cases, bench.model.device)
+        self.at_once = max(1, bench.batch_size // len(cases))
+        self.recipient, self.donor = (rollout(bench.model, cases, side) for side in SIDES)
+        self.start = self._margins(at_position(self.recipient.logits(), cases))
+        self.gaps = (self._margins(at_position(self.donor.logits(), cases)) - self.start).tolist()
 
-    def effects(self, sites: Sequence[Site]) -> list[Effect]:
-        patched = run_arm(self.recipient, map(Write, sites), donor=self.donor)
-        shifts = (self._margins(patched) - self.start).tolist()
-        answers = best_tokens(at_position(patched.logits(), self.cases)).tolist()
-        outcomes = [outcome(answer, *case.tokens) for answer, case in zip(answers, self.cases, strict=True)]
-        return list(map(Effect, shifts, self.gaps, outcomes))
+    def effects(self, patches: Sequence[Sequence[Site]]) -> list[list[Effect]]:
+        """For each patch, its effect on each case. Neighbours share a batch, so they should begin at one step."""
+        found = []
+        for some in partition_all(self.at_once, patches):
+            patched = run_arms(self.recipient, [map(Write, sites) for sites in some], donor=self.donor)
+            logits = at_position(patched.logits(), self.cases).unflatten(0, (len(some), -1))
+            shifts = (self._margins(logits) - self.start).tolist()
+            for row, answers in zip(shifts, best_tokens(logits).tolist(), strict=True):
+                outcomes = [outcome(answer, *case.tokens) for answer, case in zip(answers, self.cases, strict=True)]
+                found.append(list(map(Effect, row, self.gaps, outcomes)))
+        return found
 
-    def _margins(self, run: Rollout) -> Tensor:
-        return at_position(run.logits(), self.cases).gather(1, self.tokens).diff()[:, 0]
+    def _margins(self, logits: Tensor) -> Tensor:
+        return logits.gather(-1, self.tokens.expand(*logits.shape[:-1], 2)).diff()[..., 0]
 
 
 def layers_of(run: Rollout, names: Sequence[str]) -> dict[str, list[Site]]:
@@ -114,13 +120,15 @@ def measure(bench: Bench, decisions: Sequence[Case]) -> list[Row]:
 
 
 def _batch(bench: Bench, cases: list[Case]) -> Trials:
-    patcher, trials = Patcher(bench.model, cases), []
-    rows = _rows(bench, patcher.recipient)
-    for role, places in positions(cases[0], bench.model).items():
-        for number, (label, sites) in enumerate(rows.items()):
-            if narrowed := _at(patcher.recipient, sites, role, places):
-                effects = zip(cases, patcher.effects(narrowed), strict=True)
-                trials += [Patch(case.id, label, number, role, case.aligned, effect) for case, effect in effects]
+    patcher, roles, trials = Patcher(bench, cases), positions(cases[0], bench.model), []
+    for number, (label, sites) in enumerate(_rows(bench, patcher.recipient).items()):
+        patches = {
+            role: found for role, places in roles.items() if (found := _at(patcher.recipient, sites, role, places))
+        }
+        for role, effects in zip(patches, patcher.effects(list(patches.values())), strict=True):
+            trials += [
+                Patch(case.id, label, number, role, case.aligned, one) for case, one in zip(cases, effects, strict=True)
+            ]
     return trials
 
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import rlt
 from rlt import Noise, Rollout, Site, Write, run_arm
+from rlt.engine.rollouts import run_arms
 from tests.rlt.engine.toys import Copier
 
 SHAPE = (3, 2, 2, 4, 5, 6)  # layers, parts, batch, heads, positions, width
@@ -110,6 +111,16 @@ def test_only_later_steps_run_again_and_no_hook_stays(monkeypatch):
         1,
         0,
     ]
+
+
+def test_arms_that_share_a_batch_give_what_each_gives_alone():
+    model = Copier()
+    recipient, donor = Rollout(model, IDS), Rollout(model, IDS.flip(0))
+    shared, noise = Write(Site("hidden", 2, positions=[-1])), Write(Site("hidden", 3), Noise())
+    arms = [[shared], [Write(Site("attention", 1, heads=[2]), "zero")], [], [shared, noise]]
+    alone = [run_arm(recipient, arm, donor=donor).logits() for arm in arms]
+    assert_close(run_arms(recipient, arms, donor=donor).logits(), torch.cat(alone))
+    assert len({tuple(one.flatten().tolist()) for one in alone}) == 4
 
 
 def test_sites_are_listed_in_the_order_of_the_computation():
