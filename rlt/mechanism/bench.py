@@ -117,7 +117,8 @@ def output_vectors(run: Rollout, steps: int, cases: Sequence[Case]) -> Float[Ten
 
 def ranks(logits: Float[Tensor, "batch vocab"], tokens: Int[Tensor, "batch n"]) -> Int[Tensor, "batch n"]:
     """1 is the best. Ties count against a token, so a constant readout reads nothing."""
-    return (logits[:, None] >= logits.gather(1, tokens)[..., None]).sum(-1)
+    scores = logits.gather(1, tokens).T  # one token at a time, which is several times as quick as all at once
+    return torch.stack([(logits >= score[:, None]).sum(1, dtype=torch.int32) for score in scores], 1)
 
 
 def shown_subset(trials: list[Row]) -> tuple[str, str]:

@@ -180,6 +180,7 @@ def sections(trials: list[Row], plan: Row) -> list[Section]:
     trials = select(trials, kind="intervention")
     subset, pairs = shown_subset(trials)
     swapped = [row for row in trials if row["arm"] != "attenuation"]
+    onset = "step `step` (which feeds slot `step` + 1)" if plan["over"] == "slots" else f"{plan['step_name']} `step`"
     axis = "remaining" if plan["over"] == "tokens" else "step"
     if plan["over"] == "tokens":  # prompts of any length align at their ends
         swaps = intervention_table(sorted(swapped, key=lambda row: row["remaining"]), ["arm", axis], OUTCOMES)
@@ -188,7 +189,7 @@ def sections(trials: list[Row], plan: Row) -> list[Section]:
     figure = figures.lines(select(swaps, subset=subset), axis, series="outcome", panel="arm", ylabel="share of pairs")
     text = (
         f"{_halfway(swaps, subset, axis)} Each panel shows whose answer comes out when an arm changes what enters "
-        f"{plan['step_name']} `step`, with `remaining` steps to go, over {pairs}. A channel that is reread stays "
+        f"{onset}, with `remaining` steps to go, over {pairs}. A channel that is reread stays "
         "swapped from then on, and any other is written once. Recipient and donor share whatever is random in their "
         "initial state."
     )
@@ -196,7 +197,7 @@ def sections(trials: list[Row], plan: Row) -> list[Section]:
     if scaled := table(select(trials, arm="attenuation"), ["strength"]):
         kept = select(scaled, subset=subset, outcome="recipient")
         figure = figures.heat_map(kept, "step", "strength", label="answer kept")
-        text = f"The recipient's injection, times `strength` from {plan['step_name']} `step` on, over {pairs}."
+        text = f"The recipient's injection, times `strength` from {onset} on, over {pairs}."
         found.append(Section("Attenuation", text, {"attenuation": figure}, {"attenuation": scaled}))
     return found
 
