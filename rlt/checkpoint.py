@@ -53,10 +53,6 @@ class Checkpoint:
         """The model as the engine takes it."""
         return TokenLoop(self.model, self.task)
 
-    def batch_size(self, length: int) -> int:
-        """How many programs of this length run at once."""
-        return rows_at_once(self.task.preamble + length + 1)
-
     def tokens(self, programs: Programs) -> Tensor:
         return torch.from_numpy(self.task.tokens(programs)).to(self.device)
 

@@ -120,6 +120,10 @@ class Arm(Narrowed):
     channels: tuple[str, ...]
     source: Literal["donor", "same_register", "mean", "noise", "zero"] = "donor"
 
+    @property
+    def narrowing(self) -> dict[str, tuple]:
+        return {axis: chosen for axis in Narrowed.model_fields if (chosen := getattr(self, axis))}
+
 
 class InterveneSettings(ExperimentSettings):
     lengths: Lengths | None = None  # none: 8, 16 and 32, or the nearest that the task has

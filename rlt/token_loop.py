@@ -11,7 +11,7 @@ from rlt import backend
 from rlt.engine.answers import plainest
 from rlt.engine.looped import Channel, Inputs, Logits, Looped, State, Vectors
 from rlt.engine.prompters import Prompter
-from rlt.models.recurrent import Recurrent, channels
+from rlt.models.recurrent import Recurrent, channels, rows_at_once
 from rlt.runs.weights import evaluation_mode
 from rlt.tasks import Task
 
@@ -107,6 +107,21 @@ class TokenLoop(Looped):
     def step_after(self, counted: int) -> int:
         """The step that follows the start token, any preamble, and so many of the tokens that a length counts."""
         return 1 + self.task.preamble + counted
+
+    def every_readout(self, state: State, inputs: Inputs, first: int) -> Logits:
+        """The logits after each token from step `first` on, which `state` enters."""
+        return self.model.step(self.own_state(state), inputs[:, first:])[0]
+
+    def lag(self, counted: int) -> int:
+        """How many of the tokens read by then are not yet in `output_state`."""
+        return self.model.lag(self.step_after(counted))
+
+    def batch_size(self, length: int) -> int:
+        """How many programs of this length run at once."""
+        return rows_at_once(self.step_after(length))
+
+    def features(self, state: State) -> dict[str, Tensor]:
+        return self.model.features(self.own_state(state))
 
     def own_state(self, state: State) -> Any:
         """The state as the model takes it."""

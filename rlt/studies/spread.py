@@ -67,10 +67,12 @@ def trainings(trials: list[Row]) -> Section:
 
 
 def checks(trials: list[Row]) -> Section:
-    rows = [
-        key | {"checks": len(members), "largest_error": max(row["error"] for row in members)}
-        for key, members in group(select(trials, kind="run_check"), ["condition", "command", "tolerance"])
-    ]
+    """A tolerance follows the size of the logits, so each row has that of its largest error."""
+    rows, checked = [], [row | {"exact": not row["tolerance"]} for row in select(trials, kind="run_check")]
+    for _, members in group(checked, ["condition", "command", "exact"]):
+        worst = max(members, key=lambda row: row["error"])
+        where = {key: worst[key] for key in ("condition", "command", "tolerance")}
+        rows.append(where | {"checks": len(members), "largest_error": worst["error"]})
     return Section(
         "Checks",
         "Every run checked its own controls; one that fails stops the study.",

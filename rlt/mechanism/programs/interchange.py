@@ -1,24 +1,23 @@
-"""The interchange: replace some channels of the recipient's state at one step, and run on."""
+"""The study's arms on pairs of programs: write to the recipient's run after some tokens, and read the rest."""
 
 from collections.abc import Iterable, Mapping
-from functools import cache
-from typing import Any
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+import numpy as np
 
-from rlt.causal.checks import check, largest_difference
-from rlt.causal.controls import matched_noise
-from rlt.checkpoint import Checkpoint, choose
+from rlt.causal.checks import check_same, worst_checks
+from rlt.engine.decoding import best_tokens
+from rlt.engine.rollouts import run_arm
+from rlt.engine.writing import layout_of
+from rlt.mechanism.bench import CLAIMS, OUTCOMES, control
 from rlt.mechanism.programs.pairs import Pairs, same_register_donors
-from rlt.mechanism.programs.subject import channel_names, require_channels
-from rlt.models.recurrent import rows_at_once
+from rlt.mechanism.programs.subject import rollout_of
+from rlt.mechanism.swaps import channel_writes
 from rlt.options import Arm
 from rlt.runs.files import Row
-from rlt.tasks import Programs
+from rlt.runs.trials import Trial
+from rlt.token_loop import TokenLoop
 
-TOLERANCE = 2e-4  # on logits, as in the study
 MEAN_PROGRAMS = 256
 
 STUDY_ARMS = {
@@ -31,111 +30,89 @@ STUDY_ARMS = {
 }
 # The arms that every run has, and the whole pass that each must reproduce.
 CHECKED = {"identity": "recipient", "all_channels": "donor", "donor_replay": "donor"}
+PASSES = {"recipient": "the recipient's logits", "donor": "the mixed program's logits"}
 
 
-def choose_arms(subject: Checkpoint, names: Iterable[str] | None, extra: Mapping[str, Arm]) -> dict[str, Arm]:
-    """The named arms, or the study's that this model has, between the checked ones. A channel names an arm."""
-    known = channel_names(subject)
+@dataclass(frozen=True)
+class Swap(Trial):
+    kind = "swap"
+    length: int
+    step: int
+    arm: str
+    pair: int
+    answer: str
+    outcome: str
+    whose: str | None  # the outcome with each hybrid apart, in a task that has hybrids
+    recipient_correct: bool
+    jointly_correct: bool
+
+
+class ControlSwap(Swap):
+    kind = "control"
+
+
+class SweptSwap(Swap):
+    kind = "position"
+
+
+def choose_arms(model: TokenLoop, names: Iterable[str] | None, extra: Mapping[str, Arm]) -> dict[str, Arm]:
+    """The named arms, or the study's that this model has, between the checked ones. A site's name is an arm's too."""
     if names is None:
-        names = [name for name, parts in STUDY_ARMS.items() if set(parts) <= set(known)]
+        names = [name for name, parts in STUDY_ARMS.items() if set(parts) <= model.channels.keys()]
         covered = {channel for name in names for channel in STUDY_ARMS[name]}
-        names += [channel for channel in known if channel not in covered]
-    if taken := [name for name in extra if name in (*CHECKED, *STUDY_ARMS, *known)]:
+        names += [channel for channel in model.channels if channel not in covered]
+    if taken := [name for name in extra if name in (*CHECKED, *STUDY_ARMS, *model.channels)]:
         raise ValueError(f"there is already an arm named {taken[0]!r}")
     arms = {name: Arm(channels=STUDY_ARMS.get(name, (name,))) for name in names if name not in (*CHECKED, *extra)}
-    everything = Arm(channels=tuple(known))
-    arms = {
-        "identity": Arm(channels=()),
-        **arms,
-        **extra,
-        "all_channels": everything,
-        "donor_replay": everything,
-    }
-    require_channels(subject, [channel for arm in arms.values() for channel in arm.channels], known)
-    return arms
+    for arm in (*arms.values(), *extra.values()):
+        for name in arm.channels:
+            layout_of(model, name)
+    everything = Arm(channels=tuple(model.channels))
+    return {"identity": Arm(channels=()), **arms, **extra, "all_channels": everything, "donor_replay": everything}
 
 
-def state_after(subject: Checkpoint, programs: Programs, read: int) -> Any:
-    model = subject.model
-    return model.step(model.initial_state(len(programs)), subject.tokens(programs[:, :read]))[1]
-
-
-def suffix(subject: Checkpoint, pairs: Pairs) -> Tensor:
-    return subject.tokens(pairs.recipient)[:, pairs.read + 1 :]
-
-
-def swap(recipient: Any, source: Any, channels: Iterable[str]) -> Any:
-    return recipient._replace(**{channel: getattr(source, channel) for channel in channels})
-
-
-@torch.no_grad()
-def interchange(subject: Checkpoint, pairs: Pairs, arms: Mapping[str, Arm], seed: int, kind: str) -> list[Row]:
+def interchange(
+    model: TokenLoop, pairs: Pairs, arms: Mapping[str, Arm], seed: int, record: type[Swap] = Swap
+) -> list[Trial | Row]:
     """A trial for each pair and arm, then the checks. The prefixes run once, for all arms."""
-    errors, trials = {name: 0.0 for name in CHECKED if name in arms}, []
-
-    @cache
-    def calibration() -> Any:
-        return state_after(subject, subject.task.draw(MEAN_PROGRAMS, pairs.length, seed, "calibration"), pairs.read)
-
-    for batch in pairs.batches(rows_at_once(pairs.recipient.shape[1] + 1)):
-        programs = {"recipient": batch.recipient, "donor": batch.donor}
-        whole = {name: subject.model(subject.tokens(one))[:, batch.read + 1 :] for name, one in programs.items()}
-        if any(arm.source == "same_register" for arm in arms.values()):
-            programs["same_register"] = same_register_donors(batch, seed)
-        states = {name: state_after(subject, one, batch.read) for name, one in programs.items()}
-        expected, tokens, recipient = batch.expected(), suffix(subject, batch), states["recipient"]
-        solved = {name: choose(logits[:, -1]) == expected[name] for name, logits in whole.items()}
+    step, sources = model.step_after(pairs.step), {arm.source for arm in arms.values()}
+    trials, checks, runs = [], [], {}
+    if "mean" in sources:
+        runs["calibration"] = rollout_of(model, model.task.draw(MEAN_PROGRAMS, pairs.length, seed, "calibration"))
+    for batch in pairs.batches(model.batch_size(pairs.length)):
+        seeds, expected = batch.ids.tolist(), batch.expected()
+        runs.update((side, rollout_of(model, getattr(batch, side), seeds)) for side in PASSES)
+        if "same_register" in sources:
+            runs["same_register"] = rollout_of(model, same_register_donors(batch, seed), seeds)
+        whole = {side: model.own_logits(runs[side].inputs, seeds) for side in PASSES}
+        solved = [best_tokens(whole[side]).cpu().numpy() == expected[side] for side in PASSES]
+        others = {name: run for name, run in runs.items() if name != "recipient"}
         for name, arm in arms.items():
-            if name == "donor_replay":  # the donor's own state, with whatever it holds beside its channels
-                state = states["donor"]
-            elif arm.source == "mean":
-                state = _with_mean(recipient, calibration(), arm.channels, len(tokens))
-            elif arm.source == "noise":
-                state = _with_noise(recipient, arm.channels, batch, seed)
+            if name == "donor_replay":  # the donor's own run, with whatever its state holds beside the channels
+                logits = runs["donor"].logits()
             else:
-                state = swap(recipient, states[arm.source], arm.channels)
-            logits, _ = subject.model.step(state, tokens)
-            if name in errors:
-                errors[name] = max(errors[name], largest_difference(logits, whole[CHECKED[name]]))
+                writes = control(model, name, step) if name in CLAIMS else channel_writes(arm, step, seed)
+                logits = run_arm(runs["recipient"], writes, **others).logits()
+            if side := CHECKED.get(name):
+                claim = f"{name} gives {PASSES[side]} at length {pairs.length}, step {pairs.step}"
+                checks.append(check_same(claim, logits, whole[side], model.dtype))
             possible = expected if arm.source == "donor" else {"recipient": expected["recipient"]}
-            site = {"kind": kind, "length": batch.length, "step": batch.step, "arm": name}
-            trials += _trials(site, batch, choose(logits[:, -1]), possible, solved)
-    where = f"at length {pairs.length}, step {pairs.step}"
-    passes = {"recipient": "the recipient's logits", "donor": "the mixed program's logits"}
-    return trials + [
-        check(f"{arm} gives {passes[CHECKED[arm]]} {where}", error, TOLERANCE) for arm, error in errors.items()
-    ]
+            trials += _trials(record, name, batch, best_tokens(logits).cpu().numpy(), possible, solved)
+    return [*trials, *worst_checks(checks)]
 
 
-def _with_mean(state: Any, calibration: Any, channels: Iterable[str], rows: int) -> Any:
-    means = tree_map_only(Tensor, lambda t: t.float().mean(0).to(t).expand(rows, *t.shape[1:]), calibration)
-    return swap(state, means, channels)
-
-
-def _with_noise(state: Any, channels: Iterable[str], pairs: Pairs, seed: int) -> Any:
-    def noise(channel: str) -> Any:
-        value = getattr(state, channel)
-        parts = value if isinstance(value, tuple | list) else [value]
-        drawn = [matched_noise(part, pairs.ids, seed, channel, index) for index, part in enumerate(parts)]
-        return drawn[0] if isinstance(value, Tensor) else tuple(drawn)
-
-    return state._replace(**{channel: noise(channel) for channel in channels})
-
-
-def _trials(site: Row, pairs: Pairs, answers: Any, expected: Mapping[str, Any], solved: Mapping[str, Any]) -> list[Row]:
-    words, names, rows = pairs.task.answers, list(expected), []
-    columns = (
-        pairs.ids,
-        answers,
-        solved["recipient"],
-        solved["recipient"] & solved["donor"],
-        *expected.values(),
-    )
-    for pair, answer, correct, jointly, *possible in zip(*(column.tolist() for column in columns), strict=True):
-        whose = names[possible.index(answer)] if answer in possible else "other"
-        outcome = whose if whose in ("recipient", "donor", "other") else "hybrid"
-        row = site | {"pair": pair, "answer": words[answer], "outcome": outcome}
-        if len(names) > 2:
-            row["whose"] = whose
-        rows.append(row | {"recipient_correct": correct, "jointly_correct": jointly})
-    return rows
+def _trials(
+    record: type[Swap],
+    arm: str,
+    pairs: Pairs,
+    answers: np.ndarray,
+    expected: Mapping[str, np.ndarray],
+    solved: list[np.ndarray],
+) -> list[Swap]:
+    whose = np.select([answers == one for one in expected.values()], list(expected), "other")
+    outcomes = np.where(np.isin(whose, OUTCOMES), whose, "hybrid")
+    if len(expected) <= len(PASSES):
+        whose = np.full(len(answers), None)
+    columns = pairs.ids, np.array(pairs.task.answers)[answers], outcomes, whose, solved[0], solved[0] & solved[1]
+    length, rows = pairs.length, zip(*(column.tolist() for column in columns), strict=True)
+    return [record(length, pairs.step, arm, *row) for row in rows]

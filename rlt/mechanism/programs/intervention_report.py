@@ -5,23 +5,23 @@ from itertools import combinations
 from rlt.causal.outcomes import difference_table, intervention_table
 from rlt.causal.rates import in_words, rate_table, too_few
 from rlt.mechanism.programs.interchange import CHECKED
-from rlt.mechanism.programs.subject import gate_failure
+from rlt.mechanism.programs.subject import failure_at
+from rlt.options import Arm
 from rlt.runs import figures
 from rlt.runs.files import Row
-from rlt.runs.results import Report, Section, percent, select
+from rlt.runs.results import Report, Section, percent, select, without_kind
 
 SITE = ("length", "step", "arm")
 
 
 def analyse(trials: list[Row]) -> Report:
     (about,), swaps = select(trials, kind="subject"), select(trials, kind="swap")
-    tested = {
-        row["arm"]: row["channels"] for row in select(trials, kind="arm", source="donor") if row["arm"] not in CHECKED
-    }
+    arms = {row.pop("arm"): Arm(**row) for row in without_kind(trials, "arm")}
+    tested = {name: arm for name, arm in arms.items() if arm.source == "donor" and name not in CHECKED}
     table = intervention_table(swaps, SITE)
     baseline = rate_table(select(swaps, arm="identity"), ["length"], "recipient_correct")
     main = baseline[(len(baseline) - 1) // 2]
-    failure = gate_failure(about, main)
+    failure = failure_at(about, main)
     subset = "all" if failure else "jointly_correct"
     pairs = "all pairs" if failure else "the jointly correct pairs"
     sections = [
@@ -45,18 +45,12 @@ def analyse(trials: list[Row]) -> Report:
         text = "The two hybrids take only the register, or only the table, from the donor. All four answers differ."
         figure = figures.outcome_bars(select(crossed, subset=subset), panel="length")
         sections.insert(0, Section("Register and table", text, {"crossed": figure}, {"crossed": crossed}))
-    sections += _positions(select(trials, kind="position"), subset, pairs) + _controls(
-        select(trials, kind="control"), subset
-    )
+    sections += _positions(select(trials, kind="position"), subset, pairs)
+    sections += _controls(select(trials, kind="control"), subset)
 
     here = select(table, length=main["length"], subset=subset)
-    summary = {
-        "length": main["length"],
-        "baseline_accuracy": main["rate"],
-        "passed_gate": not failure,
-        "carrier": None,
-    }
-    summary["gate"] = about["gate"]
+    summary = {"length": main["length"], "baseline_accuracy": main["rate"], "passed_gate": not failure}
+    summary |= {"carrier": None, "gate": about["gate"]}
     if failure:
         finding = failure
     elif crossed:
@@ -65,6 +59,10 @@ def analyse(trials: list[Row]) -> Report:
         summary["carrier"], finding = _finding(select(here, outcome="donor"), tested)
     if not failure:
         finding = f"At length {main['length']}, {finding} Baseline accuracy is {in_words(main)}."
+        for row in select(here, outcome="recipient"):
+            if (arm := arms[row["arm"]]).source != "donor":
+                named = f"{_named(row['arm'], arm)}, whose source is {arm.source},"
+                finding += f" The arm {named} keeps the recipient's answer in {in_words(row)}."
         for row in select(trials, kind="lag"):
             if row["tokens"]:
                 finding += f" The site is inside a chunk, so output_state lacks the last {row['tokens']} tokens read."
@@ -75,20 +73,33 @@ def analyse(trials: list[Row]) -> Report:
     return Report(f"What carries the register in {about['checkpoint']}?", finding, summary, sections, headline)
 
 
-def _finding(donor_rows: list[Row], tested: dict[str, list[str]]) -> tuple[str | None, str]:
-    """An arm carries the register if its interval lies above one half. The one with fewest channels is named."""
+def _named(name: str, arm: Arm) -> str:
+    """A narrowed arm is never spoken of without its narrowing."""
+    chosen = "; ".join(f"{axis} {', '.join(map(str, values))}" for axis, values in arm.narrowing.items())
+    return f"{name} ({' and '.join(arm.channels)}, only {chosen})" if chosen else name
+
+
+def _finding(donor_rows: list[Row], tested: dict[str, Arm]) -> tuple[str | None, str]:
+    """An arm carries the register if its interval lies above one half.
+
+    Of those, one with the fewest channels is named, and then the one that is narrowed along most axes.
+    """
     rows = {row["arm"]: row for row in donor_rows if row["arm"] in tested}
-    enough = [arm for arm, row in rows.items() if row["total"] and row["low"] > 0.5]
-    carrier = min(enough, key=lambda arm: (len(tested[arm]), -rows[arm]["rate"]), default=None)
-    others = [arm for arm in rows if carrier is None or not set(tested[carrier]) <= set(tested[arm])]
-    rest = ", ".join(f"{arm} {percent(rows[arm]['rate'])}" for arm in others)
-    if carrier is None:
-        return None, _no_carrier(rows)
+    names = {name: _named(name, tested[name]) for name in rows}
+    enough = [name for name, row in rows.items() if row["total"] and row["low"] > 0.5]
+    if not enough:
+        return None, _no_carrier({names[name]: row for name, row in rows.items()})
+    carrier = min(enough, key=lambda name: (len(tested[name].channels), -len(tested[name].narrowing), -rows[name]["rate"]))
     sentence = (
-        f"{carrier} carries the register: swapping it gives the donor's answer in {in_words(rows[carrier])} "
+        f"{names[carrier]} carries the register: swapping it gives the donor's answer in {in_words(rows[carrier])} "
         "of the jointly correct pairs."
     )
-    return carrier, sentence + (f" The arms without it give: {rest}." if rest else "")
+    without = [name for name in rows if not set(tested[carrier].channels) <= set(tested[name].channels)]
+    parts = [name for name in rows if name not in (carrier, *without) and tested[name].narrowing]
+    for opening, others in (("The arms without it", without), ("Other narrowed arms", parts)):
+        if rates := ", ".join(f"{names[name]} {percent(rows[name]['rate'])}" for name in others):
+            sentence += f" {opening} give: {rates}."
+    return carrier, sentence
 
 
 def _no_carrier(rows: dict[str, Row]) -> str:
@@ -106,15 +117,17 @@ def _no_carrier(rows: dict[str, Row]) -> str:
 
 
 def _crossed(swaps: list[Row]) -> list[Row]:
-    rows = [row | {"outcome": row["whose"]} for row in swaps if "whose" in row]
+    rows = [row | {"outcome": row["whose"]} for row in swaps if row.get("whose")]
     return intervention_table(rows, SITE, ("recipient", "donor", "donor_register", "donor_table", "other"))
 
 
-def _crossed_finding(rows: list[Row], tested: dict[str, list[str]]) -> str:
+def _crossed_finding(rows: list[Row], tested: dict[str, Arm]) -> str:
     def commonest(arm: str) -> str:
         row = max(select(rows, arm=arm), key=lambda row: row["count"])
-        return f"{arm} gives {row['outcome']} ({row['count']}/{row['total']})"
+        return f"{_named(arm, tested[arm])} gives {row['outcome']} ({row['count']}/{row['total']})"
 
+    if not tested:
+        return _no_carrier({})
     return f"the commonest answer of each arm is: {'; '.join(map(commonest, tested))}."
 
 

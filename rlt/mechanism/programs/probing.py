@@ -1,81 +1,114 @@
-"""`rlt.probe`: probes, lenses and the register's subspace."""
+"""`rlt.probe`: probes, lenses, the register's subspace, and the automaton."""
 
 from tqdm import tqdm
 
 from rlt.causal.checks import check_disjoint
-from rlt.causal.rates import in_words, rate, rate_table
+from rlt.causal.rates import in_words, rate
 from rlt.checkpoint import Checkpoint
-from rlt.mechanism import accuracy
-from rlt.mechanism.programs import readouts, subspace
-from rlt.mechanism.programs.pairs import first_occurrences, split_programs
+from rlt.engine.cases import Case
+from rlt.engine.pairs import SPLITS, Pair
+from rlt.mechanism import accuracy, subspace
+from rlt.mechanism.bench import Bench, Trials
+from rlt.mechanism.programs import automaton, readouts
+from rlt.mechanism.programs.pairs import Pairs, first_occurrences, split_pairs, split_programs
 from rlt.mechanism.programs.subject import (
     experiment,
-    first_state,
-    gate_failure,
+    failure_at,
     lengths_for,
+    midpoint,
     open_subject,
     require_channels,
     require_room_for_trials,
     require_room_to_run,
     require_size,
 )
-from rlt.models.recurrent import Recurrent
+from rlt.mechanism.settings import SubspaceSettings
 from rlt.options import ProbeSettings
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
 from rlt.runs.results import Report, Results, Section, group, percent, select
 from rlt.runs.run import Run
+from rlt.token_loop import OUTPUT, TokenLoop
 
 MOST_TOKENS = 2**19  # in each split, all of whose states are held at once: 1 GB for the default model
+DESCENT_BATCH = 64  # pairs, in the search for a subspace
 
 
 def probe(settings: ProbeSettings, own: Checkpoint | None = None) -> Results:
     subject = open_subject(settings, own)
-    (length,), seed = (
-        lengths_for(subject, [settings.length] if settings.length else None, [16]),
-        settings.seed,
-    )
+    model, seed = subject.looped(), settings.seed
+    (length,) = lengths_for(subject, [settings.length] if settings.length else None, [16])
     require_size(max(settings.fit_programs, settings.programs), length, MOST_TOKENS)
-    require_room_to_run(subject, settings.fit_programs + settings.programs, length, states=2)
+    require_room_to_run(model, settings.fit_programs + settings.programs, length, states=2)
     require_room_for_trials(settings.programs * length)
-    features = subject.model.features(first_state(subject))
+    features = subject.model.features(model.sample)
     names = list(settings.channels or features)
-    require_channels(subject, names, list(features))
-    has_output = "output_state" in names
-    has_readout = type(subject.model).readout is not Recurrent.readout
-    if has_output and max(settings.ranks, default=0) > (width := features["output_state"].shape[1]):
-        raise ValueError(f"ranks may not exceed {width}, the width of output_state")
+    require_channels(subject, names, features)
+    has_output = model.output == OUTPUT and OUTPUT in names
+    if has_output and max(settings.ranks, default=0) > (width := features[OUTPUT].shape[1]):
+        raise ValueError(f"ranks may not exceed {width}, the width of {OUTPUT}")
     fit = split_programs(subject.task, settings.fit_programs, length, seed, "calibration")
     test = split_programs(subject.task, settings.programs, length, seed, "test")
     test = test[first_occurrences(test)]
 
-    def read(run: Run) -> list[Row]:
+    def read(bench: Bench) -> Trials:
         jacobians = None
-        if has_output and has_readout and settings.lens_programs:
-            lens = readouts.fit_jacobians(subject, fit[: settings.lens_programs])
-            lens.save(run.folder / "lens.safetensors")
+        if has_output and model.offers("unembed") and settings.lens_programs:
+            lens = readouts.fit_jacobians(model, bench, fit[: settings.lens_programs])
+            lens.save(bench.run.folder / "lens.safetensors")
             jacobians = lens.mean
-        steps = readouts.read(subject, fit, test, names, jacobians, seed)
+        steps = readouts.read(model, fit, test, names, jacobians, seed)
         return [row for rows in tqdm(steps, "probing", length, disable=None, leave=False) for row in rows]
 
-    def measure(run: Run) -> list[Row]:
+    def measure(run: Run) -> Trials:
+        labels = [model.state_label(model.step_after(step)) for step in range(1, length + 1)]
+        bench = Bench(model, subject.name, run, DESCENT_BATCH, labels)
         trials = accuracy.measure(subject, [length], settings.programs, seed, run)
         run.hashes["probe_data"] = digest([digest(fit), digest(test)])
         trials.append(check_disjoint(calibration=map(tuple, fit.tolist()), test=map(tuple, test.tolist())))
-        trials += run.stage("readings", lambda: read(run))
+        trials += run.stage("readings", lambda: read(bench))
         if has_output and settings.ranks:
-            trials += run.stage("subspaces", lambda: subspace.measure(subject, length, settings, run))
+            trials += _subspaces(subject, model, bench, length, settings)
+        if not settings.channels or model.output in names:
+            trials += run.stage("automaton", lambda: automaton.measure(model, fit, test))
         return trials
 
     return experiment("probe", settings, subject, measure, analyse)
 
 
+def _subspaces(subject: Checkpoint, model: TokenLoop, bench: Bench, length: int, settings: ProbeSettings) -> list[Row]:
+    step, counts = midpoint(model, length), (settings.fit_programs, settings.programs, settings.programs)
+    pairs = {
+        split: split_pairs(subject.task, count, length, step, settings.seed, split).distinct()
+        for split, count in zip(SPLITS, counts, strict=True)
+    }
+    check = check_disjoint(**{f"{split} recipients": map(tuple, pairs[split].recipient.tolist()) for split in SPLITS})
+    cases = [case for split in SPLITS for case in _cases(subject, pairs[split], split)]
+    search = SubspaceSettings(step=model.step_after(step), ranks=settings.ranks, descent=settings.subspace_steps)
+    trials = subspace.measure(bench, cases, search, settings.seed)
+    for trial in trials:
+        trial["step"] = step  # this command counts neither the start token nor a preamble
+    return [check, *trials]
+
+
+def _cases(subject: Checkpoint, pairs: Pairs, split: str) -> list[Case]:
+    """The donor's token is the answer when the register, and nothing else, is the donor's."""
+    task, expected, cases = subject.task, pairs.expected(), []
+    wanted = zip(expected["recipient"].tolist(), expected.get("donor_register", expected["donor"]).tolist(), strict=True)
+    jointly = [False] * len(pairs.ids)  # no trial is of a calibration pair
+    if split != "calibration":
+        solved = [subject.answer(getattr(pairs, side)) == expected[side] for side in ("recipient", "donor")]
+        jointly = (solved[0] & solved[1]).tolist()
+    recipients, donors = (map(tuple, task.tokens(programs).tolist()) for programs in (pairs.recipient, pairs.donor))
+    for seed, recipient, donor, both, tokens in zip(pairs.ids.tolist(), recipients, donors, jointly, wanted, strict=True):
+        pair = Pair(task.text(recipient[1:]), str(tokens[0]), task.text(donor[1:]), str(tokens[1]), split=split)
+        cases.append(Case(pair, recipient, donor, seed, both, tokens=tokens))
+    return cases
+
+
 def analyse(trials: list[Row]) -> Report:
-    (about,), (baseline,) = (
-        select(trials, kind="subject"),
-        rate_table(select(trials, kind="program"), ["length"]),
-    )
+    (about,), (baseline,) = select(trials, kind="subject"), accuracy.table(trials)
     table = []
     for site, rows in group(select(trials, kind="reading"), ["step"]):
         seen = {"prefixes_seen": sum(row["prefix_seen"] for row in rows)}
@@ -115,12 +148,16 @@ def analyse(trials: list[Row]) -> Report:
         + "".join(f", {percent(row['rate'])} from {row['channel']}" for row in others)
         + "."
     )
-    failure = gate_failure(about, baseline)
+    failure = failure_at(about, baseline)
     summary = {"baseline_accuracy": baseline["rate"], "gate": about["gate"], "passed_gate": not failure}
     summary |= {f"{lens}/{channel}": row["rate"] for (channel, lens), row in scores.items()}
-    if searched := select(trials, kind="subspace"):
-        section, more, sentence = subspace.report(searched)
+    if select(trials, kind="subspace"):
+        section, more, sentence = subspace.section(trials, "register")
         sections.append(section)
         summary |= dict.fromkeys(more) if failure else more
         finding += f" {sentence}"
+    drawn, more, sentence = automaton.sections(trials)
+    sections += drawn
+    summary |= dict.fromkeys(more) if failure else more
+    finding = f"{finding} {sentence}".strip()
     return Report(f"Reading the register in {about['checkpoint']}", failure or finding, summary, sections, last)

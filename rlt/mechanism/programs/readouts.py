@@ -1,90 +1,74 @@
 """Where the register can be read: probes on each channel, and lenses on the output, after each token."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from toolz import partition_all
 from torch import Tensor
 
-from rlt.causal.lenses import JacobianLens, Lens, LensFit, summed_jacobians
+from rlt.causal.lenses import JacobianLens, Lens, LensFit
 from rlt.causal.probes import fit_probe, shuffled
-from rlt.checkpoint import Checkpoint, choose
-from rlt.models.recurrent import rows_at_once
-from rlt.runs.files import Row
+from rlt.engine.decoding import best_tokens
+from rlt.mechanism import jacobians
+from rlt.mechanism.bench import Bench
+from rlt.mechanism.programs.subject import rollout_of
 from rlt.runs.provenance import digest
+from rlt.runs.trials import Trial
 from rlt.tasks import Programs
+from rlt.token_loop import OUTPUT, TokenLoop
+
+GRADIENT_COST = 16  # a pass with gradients keeps about so many times what inference does
 
 
-def walk(subject: Checkpoint, programs: Programs) -> Iterator[Any]:
-    """The state after each counted token."""
-    model, tokens, start = subject.model, subject.tokens(programs), subject.task.preamble + 1
-    state = model.step(model.initial_state(len(programs)), tokens[:, :start])[1]
-    for token in tokens[:, start:].split(1, dim=1):
-        state = model.step(state, token)[1]
-        yield state
+@dataclass(frozen=True)
+class Reading(Trial):
+    kind = "reading"
+    step: int
+    trial: int
+    register: str
+    prefix_seen: bool
+    read: dict[str, str]  # by "channel/lens"
 
 
-@torch.inference_mode(False)
-def fit_jacobians(subject: Checkpoint, programs: Programs) -> LensFit:
+def fit_jacobians(model: TokenLoop, bench: Bench, programs: Programs) -> LensFit:
     """At each step, the Jacobian from the output to the last token's output, with the other channels held."""
-    model, start, total = subject.model, subject.task.preamble + 1, torch.zeros(())
-    rows = rows_at_once(16 * programs.shape[1])  # gradients keep some sixteen times what inference does
-    for tokens in subject.tokens(programs).split(rows):
-        with torch.enable_grad():
-            state, nudges = model.step(model.initial_state(len(tokens)), tokens[:, :start])[1], []
-            for token in tokens[:, start:].split(1, dim=1):
-                state = model.step(state, token)[1]
-                nudges.append(torch.zeros_like(state.output_state, requires_grad=True))
-                state = state._replace(output_state=state.output_state + nudges[-1])
-            total = total + summed_jacobians(state.output_state, nudges).cpu()
+    prompts = [(tokens, 0) for tokens in model.task.tokens(programs).tolist()]
+    batches = partition_all(model.batch_size(GRADIENT_COST * programs.shape[1]), prompts)
+    total = sum((jacobians.summed(bench, batch, skip=0) for batch in batches), torch.zeros(()))
     recipe = f"output to last output; programs {digest(programs)}"
-    return LensFit(total, tuple(range(len(programs))), subject.hashes["weights"], recipe)
+    return LensFit(total, tuple(range(len(programs))), bench.run.hashes["weights"], recipe)
 
 
-@torch.no_grad()
 def read(
-    subject: Checkpoint,
-    fit: Programs,
-    test: Programs,
-    names: Sequence[str],
-    jacobians: Tensor | None,
-    seed: int,
-) -> Iterator[list[Row]]:
+    model: TokenLoop, fit: Programs, test: Programs, names: Sequence[str], mean_jacobians: Tensor | None, seed: int
+) -> Iterator[list[Reading]]:
     """For each step, a trial for each test program: its register, and what each lens and probe reads."""
-    task, model = subject.task, subject.model
-    labels, truths = (
-        torch.from_numpy(task.solve(fit)[:, task.preamble :]),
-        task.solve(test)[:, task.preamble :],
-    )
-    for index, states in enumerate(zip(walk(subject, fit), walk(subject, test), strict=True)):
-        known, unknown = map(model.features, states)
-        lenses: dict[tuple[str, str], Lens] = {}
-        for name in names:
-            for lens, targets in (
-                ("probe", labels[:, index]),
-                ("shuffled", shuffled(labels[:, index], seed)),
-            ):
-                lenses[name, lens] = fit_probe(known[name], targets, len(task.answers))
-        if jacobians is not None:
-            lenses["output_state", "direct"] = model.readout
-            lenses["output_state", "jacobian"] = JacobianLens(jacobians[index], model.readout)
-        words = np.array(task.answers)
-        readings = {
-            f"{name}/{kind}": words[choose(lens(unknown[name]))].tolist() for (name, kind), lens in lenses.items()
+    task, words = model.task, np.array(model.task.answers)
+    labels, registers = torch.from_numpy(task.solve(fit)), words[task.solve(test)].tolist()
+    for step, (known, unknown) in enumerate(zip(_features(model, fit), _features(model, test), strict=True), 1):
+        end = task.preamble + step
+        targets = {"probe": labels[:, end - 1], "shuffled": shuffled(labels[:, end - 1], seed)}
+        lenses: dict[tuple[str, str], Lens] = {
+            (name, lens): fit_probe(known[name], targets[lens], len(words)) for name in names for lens in targets
         }
-        end = task.preamble + index + 1
-        prefixes = set(map(tuple, fit[:, :end].tolist()))
+        if mean_jacobians is not None:
+            lenses[OUTPUT, "direct"] = model.unembed
+            lenses[OUTPUT, "jacobian"] = JacobianLens(mean_jacobians[step - 1], model.unembed)
+        keys = ["/".join(key) for key in lenses]
+        choices = torch.stack([best_tokens(lens(unknown[name])).cpu() for (name, _), lens in lenses.items()], 1)
+        seen, prefixes = set(map(tuple, fit[:, :end].tolist())), map(tuple, test[:, :end].tolist())
         yield [
-            {
-                "kind": "reading",
-                "step": index + 1,
-                "trial": trial,
-                "register": task.answers[truths[trial, index]],
-            }
-            | {
-                "prefix_seen": tuple(prefix) in prefixes,
-                "read": {key: one[trial] for key, one in readings.items()},
-            }
-            for trial, prefix in enumerate(test[:, :end].tolist())
+            Reading(step, trial, registers[trial][end - 1], prefix in seen, dict(zip(keys, found, strict=True)))
+            for trial, (prefix, found) in enumerate(zip(prefixes, words[choices.numpy()].tolist(), strict=True))
         ]
+
+
+def _features(model: TokenLoop, programs: Programs) -> Iterator[dict[str, Tensor]]:
+    """After each counted token. A rollout would keep every state, and so the square of the length in caches."""
+    run = rollout_of(model, programs)
+    state = run.state(model.step_after(0))
+    for step in range(model.step_after(0), run.steps):
+        state = model.step(state, run.inputs, step)
+        yield model.features(state)

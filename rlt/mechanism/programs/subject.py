@@ -1,30 +1,38 @@
-"""What every experiment starts with: the model that it studies, and a run named after it."""
+"""What every experiment on a task starts with: the model that it studies, and a run named after it."""
 
 import copy
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlt import backend
-from rlt.causal.rates import in_words
+from rlt.causal.gate import gate_failure
 from rlt.checkpoint import Checkpoint, load
-from rlt.models.recurrent import channels
-from rlt.models.rlt import RLT
+from rlt.engine.rollouts import Rollout, tensors_in
 from rlt.options import ExperimentSettings
 from rlt.plugins import import_plugin
 from rlt.runs.files import Row
 from rlt.runs.memory import FLOAT_BYTES, TRIAL_BYTES, require_room
 from rlt.runs.provenance import digest
-from rlt.runs.results import Results, percent
+from rlt.runs.results import Results
 from rlt.runs.run import Analysis, Run, execute
+from rlt.runs.trials import Trial
 from rlt.runs.weights import evaluation_mode
+from rlt.tasks import Programs
+from rlt.token_loop import TokenLoop
 
 MOST_TOKENS = 2**26  # in the programs of one length, which are drawn before they run
 WORKING_WIDTHS = 2  # a pass holds its embeddings, encodings and outputs beside the state
+
+
+@dataclass(frozen=True)
+class About(Trial):
+    kind = "subject"
+    checkpoint: str
+    task: str
+    gate: float | None
 
 
 def open_subject(settings: ExperimentSettings, own: Checkpoint | None) -> Checkpoint:
@@ -36,32 +44,18 @@ def open_subject(settings: ExperimentSettings, own: Checkpoint | None) -> Checkp
     return own or load(settings.checkpoint, settings.device, settings.check_code)
 
 
-@torch.no_grad()
-def first_state(subject: Checkpoint, tokens: int = 0) -> Any:
-    """The state after the start token and so many more, which shows what the model carries."""
-    start = subject.tokens(subject.task.draw(1, 1, 0, "shape")[:, :tokens])
-    with backend.plain(), evaluation_mode(subject.model):
-        return subject.model.step(subject.model.initial_state(1), start)[1]
+def rollout_of(model: TokenLoop, programs: Programs, seeds: Sequence[int] | None = None) -> Rollout:
+    return Rollout(model, torch.from_numpy(model.task.tokens(programs)).to(model.device), seeds)
 
 
-def channel_names(subject: Checkpoint) -> list[str]:
-    return list(channels(first_state(subject)))
-
-
-def require_channels(subject: Checkpoint, wanted: Iterable[str], known: list[str] | None = None) -> None:
-    known = known or channel_names(subject)
+def require_channels(subject: Checkpoint, wanted: Iterable[str], known: Collection[str]) -> None:
     if missing := [name for name in wanted if name not in known]:
         raise ValueError(f"{subject.name} has no channel {missing[0]!r}; it has {', '.join(known)}")
 
 
-def gate_failure(about: Row, accuracy: Row) -> str | None:
-    """The finding for a model that does not solve its task, or None for one that does."""
-    if accuracy["rate"] >= about["gate"]:
-        return None
-    return (
-        f"{about['checkpoint']} fails the capability gate of {percent(about['gate'])}: at length "
-        f"{accuracy['length']} it solves {in_words(accuracy)} of its programs, so no conclusion is drawn."
-    )
+def failure_at(about: Row, accuracy: Row) -> str | None:
+    """The capability gate, on the accuracy at one length."""
+    return gate_failure(about["checkpoint"], accuracy, about["gate"], f"its programs of length {accuracy['length']}")
 
 
 def lengths_for(subject: Checkpoint, given: Iterable[int] | None, usual: Iterable[int]) -> list[int]:
@@ -72,15 +66,13 @@ def lengths_for(subject: Checkpoint, given: Iterable[int] | None, usual: Iterabl
     return lengths
 
 
-def lag(subject: Checkpoint, step: int) -> int:
-    """How many of the tokens read by `step` are not yet in `output_state`: RLT-2 updates it at a chunk's end."""
-    interval = subject.model.config.feedback_interval if isinstance(subject.model, RLT) else 1
-    return (1 + subject.task.preamble + step) % (interval or 1)
+def nearest_site(model: TokenLoop, length: int, wanted: int) -> int:
+    """The nearest step to the wanted one at which `output_state` is up to date."""
+    return min(range(1, length), key=lambda step: (model.lag(step) > 0, abs(step - wanted)), default=1)
 
 
-def midpoint(subject: Checkpoint, length: int) -> int:
-    """The default site: the nearest step to half the length at which `output_state` is up to date."""
-    return min(range(1, length), key=lambda step: (lag(subject, step) > 0, abs(step - length // 2)), default=1)
+def midpoint(model: TokenLoop, length: int) -> int:
+    return nearest_site(model, length, length // 2)
 
 
 def require_size(programs: int, length: int, limit: int = MOST_TOKENS) -> None:
@@ -88,15 +80,13 @@ def require_size(programs: int, length: int, limit: int = MOST_TOKENS) -> None:
         raise ValueError(f"{programs:,} programs of length {length:,} are too many: the limit is {limit:,} tokens")
 
 
-def require_room_to_run(subject: Checkpoint, rows: int, length: int, states: int = 1) -> None:
+def require_room_to_run(model: TokenLoop, rows: int, length: int, states: int = 1) -> None:
     """Refuse unless so many `states` of `rows` programs fit, with the work of making one of them."""
-    first, second = ([*chain(*channels(first_state(subject, tokens)).values())] for tokens in (0, 1))
-    fixed = sum(part.numel() for part in first)
-    growth = sum(part.numel() for part in second) - fixed
-    widest = max((part.shape[-1] for part in first), default=0)
+    fixed, growth = sum(model.sizes.values()), sum(model.growth.values())
+    widest = max((part.shape[-1] for part in tensors_in(model.sample)), default=0)
     floats = rows * (states * fixed + length * (states * growth + WORKING_WIDTHS * widest))
     what = f"running {rows:,} programs of length {length:,} at once"
-    require_room(what, floats * FLOAT_BYTES, "use shorter or fewer programs", subject.device)
+    require_room(what, floats * FLOAT_BYTES, "use shorter or fewer programs", model.device)
 
 
 def require_room_for_trials(trials: int, tokens: int = 0) -> None:
@@ -120,23 +110,13 @@ def experiment(
     name: str,
     settings: ExperimentSettings,
     subject: Checkpoint,
-    measure: Callable[[Run], list[Row]],
+    measure: Callable[[Run], Iterable[Trial | Row]],
     analyse: Analysis,
 ) -> Results:
-    task = subject.task
-    about = {
-        "kind": "subject",
-        "checkpoint": subject.name,
-        "task": task.name,
-        "gate": getattr(settings, "gate", None),
-    }
+    def trials(run: Run) -> list[Trial | Row]:
+        with torch.no_grad():
+            return [*measure(run), About(subject.name, subject.task.name, getattr(settings, "gate", None))]
+
+    label, hashes, held = f"{name}-{subject.name}", identity_of(subject), held_by(subject, settings)
     with evaluation_mode(subject.model):
-        return execute(
-            f"rlt.{name}",
-            settings,
-            lambda run: [*measure(run), about],
-            analyse,
-            label=f"{name}-{subject.name}",
-            hashes=identity_of(subject),
-            held=held_by(subject, settings),
-        )
+        return execute(f"rlt.{name}", settings, trials, analyse, label=label, hashes=hashes, held=held)
