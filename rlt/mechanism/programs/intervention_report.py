@@ -89,7 +89,9 @@ def _finding(donor_rows: list[Row], tested: dict[str, Arm]) -> tuple[str | None,
     enough = [name for name, row in rows.items() if row["total"] and row["low"] > 0.5]
     if not enough:
         return None, _no_carrier({names[name]: row for name, row in rows.items()})
-    carrier = min(enough, key=lambda name: (len(tested[name].channels), -len(tested[name].narrowing), -rows[name]["rate"]))
+    carrier = min(
+        enough, key=lambda name: (len(tested[name].channels), -len(tested[name].narrowing), -rows[name]["rate"])
+    )
     sentence = (
         f"{names[carrier]} carries the register: swapping it gives the donor's answer in {in_words(rows[carrier])} "
         "of the jointly correct pairs."

@@ -95,13 +95,17 @@ def _subspaces(subject: Checkpoint, model: TokenLoop, bench: Bench, length: int,
 def _cases(subject: Checkpoint, pairs: Pairs, split: str) -> list[Case]:
     """The donor's token is the answer when the register, and nothing else, is the donor's."""
     task, expected, cases = subject.task, pairs.expected(), []
-    wanted = zip(expected["recipient"].tolist(), expected.get("donor_register", expected["donor"]).tolist(), strict=True)
+    wanted = zip(
+        expected["recipient"].tolist(), expected.get("donor_register", expected["donor"]).tolist(), strict=True
+    )
     jointly = [False] * len(pairs.ids)  # no trial is of a calibration pair
     if split != "calibration":
         solved = [subject.answer(getattr(pairs, side)) == expected[side] for side in ("recipient", "donor")]
         jointly = (solved[0] & solved[1]).tolist()
     recipients, donors = (map(tuple, task.tokens(programs).tolist()) for programs in (pairs.recipient, pairs.donor))
-    for seed, recipient, donor, both, tokens in zip(pairs.ids.tolist(), recipients, donors, jointly, wanted, strict=True):
+    for seed, recipient, donor, both, tokens in zip(
+        pairs.ids.tolist(), recipients, donors, jointly, wanted, strict=True
+    ):
         pair = Pair(task.text(recipient[1:]), str(tokens[0]), task.text(donor[1:]), str(tokens[1]), split=split)
         cases.append(Case(pair, recipient, donor, seed, both, tokens=tokens))
     return cases

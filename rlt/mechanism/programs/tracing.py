@@ -123,7 +123,9 @@ def analyse(trials: list[Row]) -> Report:
         "The register is decoded by the model's own readout after each token. The written value is the "
         f"{write['channel']} that the model itself has after this prefix: {write['donor_prefix']}"
     )
-    section = Section("The trace", text, {"trace": _figure(tokens, write["step"])}, {"trace": tokens, "baseline": [baseline]})
+    section = Section(
+        "The trace", text, {"trace": _figure(tokens, write["step"])}, {"trace": tokens, "baseline": [baseline]}
+    )
     return Report(f"Writing to the register of {about['checkpoint']}", failure or finding, summary, [section], tokens)
 
 
