@@ -1,87 +1,134 @@
-"""An evaluation: load, check the inputs, measure each experiment, and join their reports."""
+"""An evaluation: load, check the inputs, and run the study's presets or one of the engine's experiments."""
 
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
+from toolz import dissoc
 
+from coconut_eval import minimal_pairs
 from coconut_eval.checkpoints import load
 from coconut_eval.experiments import accuracy, conflict, edit, lens, slots, trace
+from coconut_eval.experiments.gate import gated
+from coconut_eval.looped import LoopedCoconut
+from coconut_eval.materials import Materials
 from coconut_eval.model import blind_caveat
+from coconut_eval.pairs import ProblemPair
+from coconut_eval.problems import Problem
 from coconut_eval.settings import EvaluationSettings
-from coconut_eval.study import Study
+from rlt.engine.pairs import thin_out
+from rlt.mechanism import report, suite
+from rlt.mechanism.bench import Trials
+from rlt.mechanism.settings import Options
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
 from rlt.runs.results import Report, Results, select
 from rlt.runs.run import Run, execute
+from rlt.runs.trials import Trial, as_rows
 from rlt.runs.weights import fingerprint
+from rlt.settings import GATE
 
-EXPERIMENTS = {
-    "accuracy": accuracy,
-    "conflict": conflict,
-    "trace": trace,
-    "lens": lens,
-    "edit": edit,
-    "slots": slots,
-}
+COMMAND = "coconut_eval"
+PRESETS = {"accuracy": accuracy, "conflict": conflict, "trace": trace, "lens": lens, "edit": edit, "slots": slots}
+
+
+@dataclass(frozen=True)
+class About(Trial):
+    kind = "study"
+    experiments: list[str]  # of the published study
+    latents: int
+    blind_share: float
+    gate: float
 
 
 def run(experiment: str = "all", **options: Any) -> Results:
     """The command as a call: `run("lens", checkpoint="gsm", lens={"most": 64}, logger="none")`."""
-    return evaluate(EvaluationSettings.model_validate({"experiment": experiment} | options))
+    return evaluate(EvaluationSettings.model_validate({"experiment": experiment, **options}))
 
 
 def evaluate(settings: EvaluationSettings) -> Results:
-    names = [name for name in EXPERIMENTS if settings.experiment in (name, "all")]
+    options = None if settings.presets else settings.for_engine()
     model = load(settings.checkpoint, settings.latents, settings.heads, settings.device, settings.check_code)
-    study = Study(model, settings)
-    hashes = _check_inputs(study, names)
+    if model.latents < 2 and settings.experiment != "accuracy":
+        raise ValueError(f"Only experiment=accuracy runs with {model.latents} latents; the others need 2.")
+    materials = Materials(model, settings)
+    about = [About(settings.presets, model.latents, model.blind_share, settings.gate), *materials.variations]
+    hashes = {"tokenizer": digest(model.vocabulary.tokenizer.get_vocab())}
+    if settings.takes_pairs and settings.data:
+        hashes["variations"] = digest(as_rows(materials.variations))
+    return _run_engine(materials, options, about, hashes) if options else _run_presets(materials, about, hashes)
 
-    def measure(run: Run) -> list[Row]:
-        trials = [
-            {
-                "kind": "study",
-                "experiments": names,
-                "latents": study.model.latents,
-                "blind_share": study.model.blind_share,
-            },
-            study.check_splits(),
-        ]
+
+def _run_engine(materials: Materials, options: Options, about: list[Trial], hashes: dict[str, str]) -> Results:
+    model, settings = materials.model, materials.settings
+    if settings.prompt:
+        materials.prompts([Problem(settings.prompt, (), "", "the prompt")])
+    pairs = [] if settings.experiment == "look" and not settings.lens.jacobian else materials.pairs
+    materials.require_room(map(ProblemPair.of, thin_out(pairs, settings.pairs)))
+    models = {settings.checkpoint: LoopedCoconut(model, settings.max_new_tokens)}
+    hashes, held = {**hashes, "latents": digest(model.latents)}, model.code()
+    return suite.run_suite(
+        COMMAND, settings, options, models, pairs, hashes=hashes, held=held, about=about, analysis=analyse
+    )
+
+
+def _run_presets(materials: Materials, about: list[Trial], hashes: dict[str, str]) -> Results:
+    settings = materials.settings
+
+    def measure(run: Run) -> Trials:
+        trials = [*about, materials.check_splits()]
         with torch.no_grad():
-            for name in names:
-                trials += [row | {"experiment": name} for row in EXPERIMENTS[name].measure(study, run)]
+            for name in settings.presets:
+                for row in as_rows(PRESETS[name].measure(materials, run)):
+                    row["experiment"] = name
+                    trials.append(row)
         return trials
 
-    label = f"coconut-{settings.experiment}"
-    return execute("coconut_eval", settings, measure, analyse, label=label, hashes=hashes, held=model.code())
+    label, hashes = f"coconut-{settings.experiment}", {**hashes, **_check_inputs(materials)}
+    return execute(COMMAND, settings, measure, analyse, label=label, hashes=hashes, held=materials.model.code())
+
+
+def _check_inputs(materials: Materials) -> dict[str, str]:
+    """Refuse what would fail later, before measuring. Gives the hashes of all that the presets read."""
+    settings, hashes = materials.settings, {"weights": materials.weights}
+    used = list(materials.problems) if {"accuracy", "trace"} & set(settings.presets) or not settings.data else []
+    if {"lens", "edit"} & set(settings.presets):
+        used += [problem for problems in materials.lens_problems.values() for problem in problems]
+        if settings.lens.fits:
+            halves = (fit for start in materials.lens_starts.values() for fit in start)
+            hashes["lenses"] = fingerprint({str(index): fit.total for index, fit in enumerate(halves)})
+    if settings.takes_pairs and (settings.prompts or settings.data):
+        materials.require_room(materials.own_test_pairs)
+        hashes["pairs"] = digest([astuple(pair) for pair in materials.pairs])
+    materials.prompts(used)
+    hashes["data"] = digest([materials.model.latents, *((one.question, one.steps, one.answer) for one in used)])
+    return hashes
 
 
 def analyse(trials: list[Row]) -> Report:
     (about,) = select(trials, kind="study")
-    reports = [EXPERIMENTS[name].analyse(_trials_of(name, trials)) for name in about["experiments"]]
-    return Report(
-        f"Coconut: {reports[0].title}" if len(reports) == 1 else "What travels around Coconut's loop",
-        " ".join(report.finding for report in reports[:2]) + blind_caveat(about["blind_share"]),
-        {"latents": about["latents"]} | {key: value for report in reports for key, value in report.summary.items()},
-        [section for report in reports for section in report.sections],
-        reports[min(1, len(reports) - 1)].headline,  # of a whole study, the channel conflict's
+    found = _join_presets(trials, about) if about["experiments"] else report.analyse(trials)
+    made = [minimal_pairs.section(trials)] if select(trials, kind="variation") else []
+    return replace(
+        found,
+        finding=" ".join([found.finding, *(section.text for section in made)]) + blind_caveat(about["blind_share"]),
+        summary={"latents": about["latents"], **found.summary},
+        sections=found.sections + made,
     )
 
 
-def _trials_of(name: str, trials: list[Row]) -> list[Row]:
-    rows = select(trials, experiment=name)
-    return [{key: value for key, value in row.items() if key != "experiment"} for row in rows]
-
-
-def _check_inputs(study: Study, names: list[str]) -> dict[str, str]:
-    """Refuse what would fail later, before measuring. Gives the hashes of all that the run reads."""
-    if study.model.latents < 2 and names != ["accuracy"]:
-        raise ValueError(f"Only experiment=accuracy runs with {study.model.latents} latents; the others need 2.")
-    used = list(study.problems) if {"accuracy", "trace"} & set(names) or not study.settings.data else []
-    hashes = {"weights": study.weights, "tokenizer": digest(study.model.vocabulary.tokenizer.get_vocab())}
-    if {"lens", "edit"} & set(names):
-        used += [problem for problems in study.lens_problems.values() for problem in problems]
-        if study.settings.lens.fits:
-            halves = (fit for start in study.lens_starts.values() for fit in start)
-            hashes["lenses"] = fingerprint({str(index): fit.total for index, fit in enumerate(halves)})
-    study.prompts(used)
-    return hashes | {"data": digest([study.model.latents, *((one.question, one.steps, one.answer) for one in used)])}
+def _join_presets(trials: list[Row], about: Row) -> Report:
+    reports, summary = [], {}
+    for name in about["experiments"]:
+        own = [dissoc(row, "experiment") for row in select(trials, experiment=name)]
+        reports.append(gated(PRESETS[name].analyse(own), own, about.get("gate", GATE)))
+        summary |= reports[-1].summary
+    if "passed_gate" in summary:
+        summary["passed_gate"] = all(one.summary.get("passed_gate", True) for one in reports)
+    return Report(
+        f"Coconut: {reports[0].title}" if len(reports) == 1 else "What travels around Coconut's loop",
+        " ".join(one.finding for one in reports[:2]),
+        summary,
+        [section for one in reports for section in one.sections],
+        reports[min(1, len(reports) - 1)].headline,  # of the whole study, the channel conflict's
+    )

@@ -1,7 +1,7 @@
 """Mean Jacobians that grow until their two halves agree. Fits resume, and merge across shards."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -9,14 +9,28 @@ import torch
 from tqdm import tqdm
 
 from coconut_eval.jacobians import Jacobians, jacobians
+from coconut_eval.looped import PaddedCoconut
 from coconut_eval.model import Coconut
 from coconut_eval.settings import LensSettings
 from rlt.causal.lenses import LensFit, disagreement
 from rlt.runs.files import Row
+from rlt.runs.results import select
 from rlt.runs.run import Run
+from rlt.runs.trials import Trial
 
 LENSES = ("native", "task")
 HALVES = ("even", "odd")  # by a prompt's number
+
+
+@dataclass(frozen=True)
+class Stability(Trial):
+    kind = "stability"
+    lens: str
+    prompts: int
+    slot: int
+    disagreement: float
+    tolerance: float
+    stable: bool
 
 
 def lens_file(folder: Path, name: str, half: str) -> Path:
@@ -37,12 +51,7 @@ def merged_halves(model: Coconut, name: str, weights: str, recipe: str, folders:
 
 
 def grow(
-    model: Coconut,
-    name: str,
-    prompts: list[list[int]],
-    start: list[LensFit],
-    settings: LensSettings,
-    run: Run,
+    model: PaddedCoconut, name: str, prompts: list[list[int]], start: list[LensFit], settings: LensSettings, run: Run
 ) -> tuple[Jacobians, list[Row]]:
     """Extend the halves in `start` under the stability rule. Gives the mean, and the rule's record."""
     paths = [lens_file(run.work, name, half) for half in HALVES]
@@ -57,14 +66,19 @@ def grow(
             )
             halves[number % 2].save(paths[number % 2])
 
+    def stability(size: int) -> list[Stability]:
+        extend(range(size))
+        gaps, limit = map(disagreement, halves[0].mean, halves[1].mean), settings.tolerance
+        return [Stability(name, size, slot, gap, limit, gap <= limit) for slot, gap in enumerate(gaps, 1)]
+
     record: list[Row] = []
     if settings.shards > 1:
         extend(number for number in range(len(prompts)) if number // 2 % settings.shards == settings.shard)
     else:
         given = max((number + 1 for fit in start for number in fit.prompts), default=0)
         for size in _sizes(settings.first, len(prompts), given):
-            record += run.stage(f"stability-{name}-{size}", partial(_stability, name, size, extend, halves, settings))
-            if all(row["stable"] for row in record[-model.latents :]):
+            record += run.stage(f"stability-{name}-{size}", partial(stability, size))
+            if all(row["stable"] for row in select(record, prompts=size)):
                 break
     for half, fit in zip(HALVES, halves, strict=True):
         fit.save(lens_file(run.folder, name, half))
@@ -79,19 +93,3 @@ def _sizes(first: int, most: int, given: int) -> list[int]:
     while sizes[-1] < most:
         sizes.append(min(2 * sizes[-1], most))
     return [size for size in sizes if size >= given]
-
-
-def _stability(
-    name: str,
-    size: int,
-    extend: Callable[[Iterable[int]], None],
-    halves: list[LensFit],
-    settings: LensSettings,
-) -> list[Row]:
-    extend(range(size))
-    gaps = [disagreement(even, odd) for even, odd in zip(halves[0].mean, halves[1].mean, strict=True)]
-    return [
-        {"kind": "stability", "lens": name, "prompts": size, "slot": slot}
-        | {"disagreement": gap, "tolerance": settings.tolerance, "stable": gap <= settings.tolerance}
-        for slot, gap in enumerate(gaps, 1)
-    ]

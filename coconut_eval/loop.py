@@ -1,14 +1,14 @@
 """The Coconut loop: pure steps over the weights of transformers' GPT-2, with the caches as explicit state.
 
 `read` takes a question up to `<|start-latent|>`, and its output is slot 1. `think` feeds each slot back as
-the next position's input. `advance` appends any inputs, and so also writes the answer. Training, solving,
-interventions and lenses all run these three.
+the next position's input. `advance` appends any inputs, and so also writes the answer. Training and solving
+run these three, and so does the engine, through `looped`.
 
 They do GPT-2's arithmetic themselves, which spares them padding and copies of the question's cache. A network
 with a hook or a changed module is run through its own modules instead.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple, cast
 
@@ -23,8 +23,6 @@ from coconut_eval.matmul import multiply
 from coconut_eval.stock import is_stock
 
 Slots = Float[Tensor, "batch latents width"]
-Edit = Callable[[int, Float[Tensor, "batch width"]], Float[Tensor, "batch width"]]
-"""From a slot's number, counted from 1, and its computed vector, to the vector to feed back."""
 
 
 class KeyValues(NamedTuple):
@@ -60,8 +58,7 @@ def read(network: GPT2LMHeadModel, prompts: Sequence[Sequence[int]]) -> State:
     # Padding repeats a question's last token, so that one gather lays the tokens out in rows.
     padded = real.flatten().cumsum(0) - 1
     packed = row * real.shape[1] + position
-    padding = torch.zeros(real.shape, dtype=network.dtype, device=device).masked_fill(~real, -torch.inf)
-    padding = padding[:, None, None]
+    padding = padding_after(lengths, real.shape[1], network.dtype)
 
     tokens = torch.tensor(list(chain.from_iterable(prompts)), device=device)
     if not is_stock(network, "transformer"):
@@ -115,13 +112,11 @@ def advance(
     return State(outputs[:, -1], state.question, tuple(later), state.position + time), outputs
 
 
-def think(
-    network: GPT2LMHeadModel, state: State, latents: int, edit: Edit | None = None, first: int = 1
-) -> tuple[State, Slots]:
-    """Feed back slots `first` to `latents`; gives the state after them and the vectors that were fed back."""
+def think(network: GPT2LMHeadModel, state: State, latents: int) -> tuple[State, Slots]:
+    """Feed back so many slots; gives the state after them and the vectors that were fed back."""
     slots = [state.output[:, None][:, :0]]
-    for slot in range(first, latents + 1):
-        slots.append((state.output if edit is None else edit(slot, state.output))[:, None])
+    for _ in range(latents):
+        slots.append(state.output[:, None])
         state, _ = advance(network, state, slots[-1])
     return state, torch.cat(slots, 1)
 
@@ -135,6 +130,11 @@ def unembed(network: GPT2LMHeadModel, outputs: Float[Tensor, "*rows width"]) -> 
     """Logits. Outputs and slots are already normalised, so there is no second LayerNorm."""
     head = network.lm_head
     return multiply(outputs, head.weight.T, head.bias) if is_stock(network, "lm_head") else head(outputs)
+
+
+def padding_after(lengths: Int[Tensor, " batch"], time: int, dtype: torch.dtype) -> Float[Tensor, "batch 1 1 time"]:
+    beyond = torch.arange(time, device=lengths.device) >= lengths[:, None]
+    return torch.zeros_like(beyond, dtype=dtype).masked_fill(beyond, -torch.inf)[:, None, None]
 
 
 def _after_question(output: Tensor, layers: Sequence[KeyValues], padding: Tensor, lengths: Tensor) -> State:

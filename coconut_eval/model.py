@@ -20,13 +20,21 @@ BATCH_CACHE_BYTES = 2**29  # the question cache of one batch: 7,281 positions of
 MAX_BATCH = 256
 
 
-class Solution(NamedTuple):
-    """What a Coconut did with one question."""
+class Reply(NamedTuple):
+    """What a Coconut wrote after its latents."""
 
     answer: str  # what follows the last `###`, a number without its commas; empty if no `#` was written
     token_ids: list[int]  # generated, without the end-of-text token
     finished: bool  # False if `max_new_tokens` ran out first
-    feedback: Float[Tensor, "latents width"]  # the vectors fed back, on the CPU
+
+
+class Solution(NamedTuple):
+    """A `Reply`, and the vectors that were fed back before it, on the CPU."""
+
+    answer: str
+    token_ids: list[int]
+    finished: bool
+    feedback: Float[Tensor, "latents width"]
 
 
 @dataclass(frozen=True)
@@ -56,9 +64,9 @@ class Coconut:
         solutions: dict[int, Solution] = {}
         for rows in self.batches(prompts):
             state = loop.read(self.network, [prompts[row] for row in rows])
-            solutions.update(
-                zip(rows, self.answer(*loop.think(self.network, state, self.latents), max_new_tokens), strict=True)
-            )
+            state, slots = loop.think(self.network, state, self.latents)
+            for row, reply, feedback in zip(rows, self.reply(state, max_new_tokens), slots.cpu(), strict=True):
+                solutions[row] = Solution(reply.answer, list(reply.token_ids), reply.finished, feedback)
         return [solutions[row] for row in range(len(prompts))]
 
     def prompts(self, problems: Sequence[Problem], max_new_tokens: int) -> list[list[int]]:
@@ -85,14 +93,8 @@ class Coconut:
             yield order[:size]
             order = order[size:]
 
-    def replay(self, state: loop.State, slots: loop.Slots, max_new_tokens: int) -> list[Solution]:
-        """Answer from given vectors in the latent positions; nothing is fed back."""
-        if slots.shape[1]:
-            state, _ = loop.advance(self.network, state, slots)
-        return self.answer(state, slots, max_new_tokens)
-
-    def answer(self, state: loop.State, slots: loop.Slots, max_new_tokens: int) -> list[Solution]:
-        """Close the latents, which `state` has already taken in as `slots`, and decode greedily."""
+    def reply(self, state: loop.State, max_new_tokens: int) -> list[Reply]:
+        """Close the latents that `state` has taken in, and decode greedily."""
         stop = self.vocabulary[END_OF_TEXT]
         token = torch.full_like(state.position, self.vocabulary[END])
         finished = torch.zeros_like(token, dtype=torch.bool)
@@ -102,11 +104,12 @@ class Coconut:
             token = loop.unembed(self.network, state.output).max(-1).indices
             finished |= token == stop
             written.append(token)
-        solutions = []
-        for ids, feedback in zip(torch.stack(written, 1).tolist(), slots.cpu(), strict=True):
-            kept = ids[: ids.index(stop)] if stop in ids else ids
-            solutions.append(Solution(_answer_in(self.vocabulary.decode(kept)), kept, stop in ids, feedback))
-        return solutions
+        rows = list(map(tuple, torch.stack(written, 1).tolist()))
+        replies = {}
+        for ids in set(rows):  # many rows of a batch write the same
+            kept = list(ids[: ids.index(stop)] if stop in ids else ids)
+            replies[ids] = Reply(_answer_in(self.vocabulary.decode(kept)), kept, stop in ids)
+        return [replies[ids] for ids in rows]
 
 
 def _answer_in(text: str) -> str:

@@ -1,21 +1,43 @@
-"""Recipients and their donors, and the clean runs that every arm starts from."""
+"""Recipients and their donors: generated ones for the study's experiments, and for the engine's."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
-import torch
-
-from coconut_eval import loop, stories
-from coconut_eval.model import Coconut, Solution
+from coconut_eval import stories
+from coconut_eval.problems import Problem
 from coconut_eval.stories import Split, Story
-from rlt.causal.outcomes import outcome
-from rlt.engine.answers import plainest, same_answer
-from rlt.runs.files import Row
+from rlt.engine.pairs import Pair, assign_groups
+from rlt.runs.provenance import digest
 
 
-class Pair(NamedTuple):
+@dataclass(frozen=True)
+class ProblemPair:
+    """Unlike the engine's pairs, it may have a third answer, and a donor with the recipient's answer."""
+
+    name: int | str
+    recipient: Problem
+    donor: Problem
+    hybrid_answer: str | None = None
+    group: str | None = None
+
+    @staticmethod
+    def of(pair: Pair) -> "ProblemPair":
+        recipient, donor = (
+            Problem(prompt, (), pair.answers[side], f"the prompt {prompt[:40]!r}")
+            for side, prompt in pair.prompts.items()
+        )
+        return ProblemPair(pair.key, recipient, donor, group=digest(pair.group)[:12])
+
+    @cached_property
+    def answers(self) -> dict[str, str]:
+        hybrid = {"hybrid": self.hybrid_answer} if self.hybrid_answer else {}
+        return {"recipient": self.recipient.answer, "donor": self.donor.answer, **hybrid}
+
+
+class StoryPair(NamedTuple):
     """Two stories in the same words, and the mix of their numbers whose answer counts as the hybrid."""
 
     number: int
@@ -23,37 +45,17 @@ class Pair(NamedTuple):
     donor: Story
     hybrid: Story | None
 
-    def solved(self, recipient: Solution, donor: Solution) -> bool:
-        """Whether the pair is jointly correct, given its two clean runs."""
-        return _is_answer(recipient, self.recipient) and _is_answer(donor, self.donor)
-
-    def trial(self, solution: Solution, jointly_correct: bool) -> Row:
-        """Whose answer an intervention gave."""
-        expected = (story.problem.answer if story else None for story in (self.recipient, self.donor, self.hybrid))
-        whose = outcome(plainest(solution.answer), *expected)
-        return {
-            "pair": self.number,
-            "answer": solution.answer,
-            "outcome": whose,
-            "jointly_correct": jointly_correct,
-        }
-
-    def describe(self) -> Row:
-        return {
-            "pair": self.number,
-            "recipient": self.recipient.problem.question,
-            "donor": self.donor.problem.question,
-            "recipient_answer": self.recipient.values[-1],
-            "donor_answer": self.donor.values[-1],
-            "hybrid_answer": self.hybrid.values[-1] if self.hybrid else None,
-        }
+    @property
+    def problems(self) -> ProblemPair:
+        hybrid = self.hybrid.problem.answer if self.hybrid else None
+        return ProblemPair(self.number, self.recipient.problem, self.donor.problem, hybrid)
 
 
 def choose_pair(
     number: int, recipient: Story, donors: Iterable[Story], mix: Callable[[Story], Story] | None, address: str
-) -> Pair | None:
+) -> StoryPair | None:
     """One of `donors`, drawn among those with a positive answer. With `mix`, all three answers differ."""
-    pairs = [Pair(number, recipient, donor, mix(donor) if mix else None) for donor in donors]
+    pairs = [StoryPair(number, recipient, donor, mix(donor) if mix else None) for donor in donors]
     usable = [
         pair
         for pair in pairs
@@ -63,10 +65,10 @@ def choose_pair(
     return random.Random(f"{address} {number}").choice(usable) if usable else None
 
 
-def conflict_pairs(split: Split, count: int, seed: int) -> list[Pair]:
+def conflict_pairs(split: Split, count: int, seed: int) -> list[StoryPair]:
     """`(a+b)*c` pairs within a split. The hybrid is the donor's sum times the recipient's multiplier."""
 
-    def pair(number: int, story: Story) -> Pair:
+    def pair(number: int, story: Story) -> StoryPair:
         donors = (Story(story.wording, *triple) for triple in stories.triples(split))
         found = choose_pair(number, story, donors, lambda donor: replace(donor, c=story.c), f"{seed} {split}")
         assert found
@@ -75,25 +77,21 @@ def conflict_pairs(split: Split, count: int, seed: int) -> list[Pair]:
     return [pair(number, story) for number, story in enumerate(stories.stories(split, count, seed))]
 
 
-class Clean(NamedTuple):
-    """An untouched run of one batch."""
+def sum_pairs(tests: int, seed: int, same_labels: bool = False) -> list[Pair]:
+    """`(a+b)*c` pairs of every split, labelled by the sum. A donor has another sum, and the recipient's multiplier.
 
-    states: list[loop.State]  # `states[k]` has taken in k slots, and its output is slot k + 1
-    slots: loop.Slots
-    solutions: list[Solution]
-
-    def require_aligned(self, donor: "Clean") -> None:
-        if not torch.equal(self.states[0].position, donor.states[0].position):
-            raise ValueError("This tokenizer gives a recipient and its donor unequal lengths, so positions differ.")
-
-
-def run_clean(model: Coconut, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> Clean:
-    states = [loop.read(model.network, prompts)]
-    for _ in range(model.latents):
-        states.append(loop.think(model.network, states[-1], 1)[0])
-    slots = torch.stack([state.output for state in states], 1)[:, :-1]
-    return Clean(states, slots, model.answer(states[-1], slots, max_new_tokens))
-
-
-def _is_answer(solution: Solution, story: Story) -> bool:
-    return same_answer(solution.answer, story.problem.answer)
+    With `same_labels`, every other donor keeps the sum and has another multiplier, where its split has such a triple.
+    """
+    pairs = []
+    for split in stories.WORDINGS:
+        triples = stories.triples(split)
+        for number, story in enumerate(stories.stories(split, tests if split == "test" else len(triples), seed)):
+            total = story.values[0]
+            kind, donors = "multiplier", [(a, b, c) for a, b, c in triples if a + b == total and c != story.c]
+            if not (same_labels and number % 2 and donors):
+                kind, donors = "sum", [(a, b, c) for a, b, c in triples if a + b != total and c == story.c]
+            donor = Story(story.wording, *random.Random(f"{seed} {split} {kind} {number}").choice(donors))
+            own, other = story.problem, donor.problem
+            labels = str(total), str(donor.values[0])
+            pairs.append(Pair(own.question, own.answer, other.question, other.answer, kind, split, None, *labels))
+    return assign_groups(pairs)

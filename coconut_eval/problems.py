@@ -12,6 +12,8 @@ from rlt.runs.files import read_text
 
 MAX_FILE_BYTES = 500_000_000  # Coconut's 385k training rows take under 200 MB as JSON
 
+NUMBER_IN_TEXT = re.compile(r"\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<!\w)\.\d+")
+
 _STEP = re.compile(r"<<[^<>]*>>")
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str)  # numbers keep their spelling
 

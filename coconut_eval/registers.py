@@ -8,26 +8,32 @@ As for the RLT, a donor differs only in the operations that the slot's text step
 what its register gives under the recipient's remaining operations.
 """
 
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from coconut_eval import checkpoints, loop
+from coconut_eval import checkpoints
 from coconut_eval.curriculum import Curriculum, require_room_to_teach, teach
-from coconut_eval.experiments.conflict import check_reproduces
+from coconut_eval.interchange import Outcome, PairRuns, check_reproduces
+from coconut_eval.looped import LoopedCoconut
 from coconut_eval.model import Coconut
-from coconut_eval.pairs import Clean, run_clean
+from coconut_eval.pairs import ProblemPair
 from coconut_eval.problems import Problem
 from coconut_eval.settings import Architecture, MatchedSettings
 from coconut_eval.training import history_section, untrained
-from rlt.causal.outcomes import intervention_table, outcome
+from rlt.causal.outcomes import intervention_table
 from rlt.causal.rates import in_words, rate
+from rlt.engine.arms import Site, Write
+from rlt.engine.rollouts import Rollout, run_arm
+from rlt.mechanism.bench import CLAIMS, OUTCOMES, Trials, control
 from rlt.mechanism.programs.pairs import Pairs, held_out_pairs
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
 from rlt.runs.results import Report, Results, Section, select
 from rlt.runs.run import Run, execute
+from rlt.runs.trials import Trial
 from rlt.settings import Recipe
 from rlt.tasks import Programs, Register
 from rlt.tasks.splits import SPLIT_BY_HASH, split_of
@@ -43,10 +49,35 @@ SIZE = Architecture(width=72, layers=2, heads=4, positions=32)
 INPUT_SCALE = 0.3
 FIRST_STAGE_SHARE = 0.28  # of the steps; the other stages share the rest equally
 ANSWER_TOKENS = 3
+ARMS = {"state": "feedback", "input": "question"}  # the channel that each takes from the donor
 SUPERVISION = (
     f"The first stage is taught the register after every {OPERATIONS_PER_STEP} operations as text; each later stage "
     f"replaces one more of those values by {LATENTS_PER_STEP} latents, and the last is taught the answer alone."
 )
+
+
+@dataclass(frozen=True)
+class Training(Trial):
+    kind = "training"
+    parameters: int
+    examples: int
+
+
+@dataclass(frozen=True)
+class Answered(Trial):
+    kind = "answer"
+    pair: int | str
+    correct: bool
+
+
+@dataclass(frozen=True)
+class Swap(Trial):
+    kind = "intervention"
+    differs: int  # the operations, from the first, in which the donor may differ
+    step: int
+    remaining: int
+    arm: str
+    outcome: Outcome
 
 
 def compare(settings: MatchedSettings) -> Results:
@@ -59,16 +90,13 @@ def compare(settings: MatchedSettings) -> Results:
     recipe = Recipe(batch_size=settings.batch_size, learning_rate=3e-3, weight_decay=0.1, validate_every=100)
     require_room_to_teach(learner, held_out, curriculum, recipe, settings.device)
 
-    def measure(run: Run) -> list[Row]:
+    def measure(run: Run) -> Trials:
         draw = partial(_draw, settings.batch_size, seed)
         model, history = teach(learner, curriculum, recipe, draw, held_out, run, settings.device)
         checkpoints.save(model, run.folder, TASK.name, run.command)
         run.hashes["weights"] = model.fingerprint()
-        about = {
-            "parameters": model.network.num_parameters(),
-            "examples": settings.steps * settings.batch_size,
-        }
-        return [{"kind": "training"} | about, *history, *disagree(model, pairs)]
+        about = Training(model.network.num_parameters(), settings.steps * settings.batch_size)
+        return [about, *history, *disagree(model, pairs)]
 
     hashes = {"data": digest([[one.recipient.tolist(), one.donor.tolist()] for one in pairs.values()])}
     return execute(
@@ -98,37 +126,25 @@ def draw_split(split: str, count: int, seed: int, *address: int | str) -> Progra
 
 
 @torch.no_grad()
-def disagree(model: Coconut, by_prefix: dict[int, Pairs]) -> list[Row]:
-    trials: list[Row] = []
-    for prefix, pairs in by_prefix.items():
-        recipients, own, correct = _solve(model, pairs.recipient)
-        donors, other, donor_correct = _solve(model, pairs.donor)
+def disagree(model: Coconut, by_prefix: dict[int, Pairs]) -> Trials:
+    looped = LoopedCoconut(model, ANSWER_TOKENS)
+    trials: list[Trial | Row] = []
+    for prefix, programs in by_prefix.items():
+        sides = as_problems(programs.recipient), as_problems(programs.donor)
+        pairs = [ProblemPair(number, own, other) for number, (own, other) in enumerate(zip(*sides, strict=True))]
+        inputs = (torch.tensor(model.prompts(side, ANSWER_TOKENS), device=looped.device) for side in sides)
+        runs = PairRuns(pairs, *(Rollout(looped, one) for one in inputs))
         first = (prefix // OPERATIONS_PER_STEP - 1) * LATENTS_PER_STEP
         if first == 0:
-            trials += [{"kind": "answer", "pair": pair, "correct": hit} for pair, hit in enumerate(correct)]
-            for name, source in (("no swap changes nothing", own), ("both swaps reproduce the donor", other)):
-                trials.append(check_reproduces(name, _onward(model, 0, own, source, source)[0], source.states[-1]))
+            trials += [Answered(solved.id.pair, solved.recipient_correct) for solved in runs.solved]
+            for name, (source, claim) in CLAIMS.items():
+                changed = run_arm(runs.recipient, control(looped, name, 0), donor=runs.donor)
+                trials.append(check_reproduces(f"{name} {claim}", changed, changed.sources[source]))
         for step in range(first, first + LATENTS_PER_STEP):
-            site = {"kind": "intervention", "differs": prefix, "step": step, "remaining": model.latents - step}
-            for arm, sources in (("state", (other, own)), ("input", (own, other))):
-                solutions = model.answer(*_onward(model, step, own, *sources), ANSWER_TOKENS)
-                for pair, solution in enumerate(solutions):
-                    whose = outcome(solution.answer, recipients[pair].answer, donors[pair].answer)
-                    both = correct[pair] and donor_correct[pair]
-                    trials.append(site | {"arm": arm, "pair": pair, "outcome": whose, "jointly_correct": both})
+            for arm, channel in ARMS.items():
+                changed = run_arm(runs.recipient, [Write(Site(channel, step))], donor=runs.donor)
+                trials += [Swap(prefix, step, model.latents - step, arm, one) for one in runs.outcomes(changed)]
     return trials
-
-
-def _solve(model: Coconut, programs: Programs) -> tuple[list[Problem], Clean, list[bool]]:
-    problems = as_problems(programs)
-    clean = run_clean(model, model.prompts(problems, ANSWER_TOKENS), ANSWER_TOKENS)
-    return problems, clean, [found.answer == one.answer for found, one in zip(clean.solutions, problems, strict=True)]
-
-
-def _onward(model: Coconut, step: int, own: Clean, state: Clean, program: Clean) -> tuple[loop.State, loop.Slots]:
-    """The loop from `step` on, with one run's feedback vector and one run's program."""
-    mixed = own.states[step]._replace(output=state.states[step].output, question=program.states[step].question)
-    return loop.think(model.network, mixed, model.latents, first=step + 1)
 
 
 def analyse(trials: list[Row]) -> Report:
@@ -137,7 +153,7 @@ def analyse(trials: list[Row]) -> Report:
     accuracy = rate(sum(row["correct"] for row in answers), len(answers))
     swaps = select(trials, kind="intervention")
     by = [key for key in ("arm", "differs", "step", "remaining") if key in swaps[0]]  # format 1 may lack `differs`
-    table = intervention_table(swaps, by, ("recipient", "donor", "other"))
+    table = intervention_table(swaps, by, OUTCOMES)
     summary = {"parameters": about["parameters"], "examples": about["examples"], "accuracy": accuracy["rate"]}
     summary |= {"supervision": SUPERVISION, "loop_steps": LATENTS}
     finding = (

@@ -1,15 +1,20 @@
 """The options of the three commands, with their defaults and limits. Nothing here loads torch."""
 
-from typing import Annotated, Literal, Self
+from itertools import chain
+from operator import attrgetter
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from rlt.settings import LARGEST, Count, Recipe, RunSettings, Settings, Share
+from rlt.mechanism import settings as engine
+from rlt.options import Arm
+from rlt.settings import GATE, LARGEST, Count, Recipe, RunSettings, Settings, Share
 
 MAX_LATENTS = 32
 MAX_PROBLEMS = 20_000  # of a file, in one evaluation
+GENERATED_PAIRS = 192  # one for each test triple
 
-Experiment = Literal["accuracy", "conflict", "trace", "lens", "edit", "slots"]
+Preset = Literal["accuracy", "conflict", "trace", "lens", "edit", "slots"]  # the published study's experiments
 Channel = Literal["feedback", "question_kv", "answer_question"]
 Latents = Annotated[int, Field(ge=0, le=MAX_LATENTS)]
 
@@ -20,10 +25,35 @@ ARMS: dict[str, tuple[Channel, ...]] = {
     "answer_question": ("answer_question",),
     "feedback_and_answer_question": ("feedback", "answer_question"),
 }
+PAIR_COLUMNS = ("pair", "recipient", "donor", "recipient_answer", "donor_answer", "hybrid_answer", "equal_length")
+
+# What each experiment reads, of the options that only some do.
+_FIT = ("data", "lens.first", "lens.most", "lens.tolerance", "lens.data", "lens.fits")
+_PAIRS = ("prompts", "data", "limit")
+_JACOBIANS = ("lens.jacobian", "lens.prompts")
+PRESET_OPTIONS: dict[str, tuple[str, ...]] = {
+    "accuracy": ("data", "limit", "pairs"),
+    "conflict": (*_PAIRS, "pairs", "gate", "arms"),
+    "trace": ("data", "limit", "pairs"),
+    "lens": (*_FIT, "pairs", "lens.shards", "lens.shard"),
+    "edit": (*_FIT, "pairs", "gate", "edit.validation_pairs", "edit.strengths"),
+    "slots": ("pairs", "gate"),
+}
+_ON_PAIRS = (*_PAIRS, "pairs", "gate", "batch_size")
+ENGINE_OPTIONS: dict[str, tuple[str, ...]] = {
+    "swap": (*_ON_PAIRS, "extra_arms"),
+    "injection": (*_ON_PAIRS, "extra_arms", "attenuation"),
+    "state": (*_ON_PAIRS, "extra_arms", "noise"),
+    **dict.fromkeys(("depth", "patch", "probe"), _ON_PAIRS),
+    **dict.fromkeys(("lens", "edit"), (*_ON_PAIRS, *_JACOBIANS, "edit.strengths")),
+    "subspace": (*_ON_PAIRS, "subspace"),
+    "look": (*_PAIRS, *_JACOBIANS, "batch_size", "prompt", "top"),
+}
+_DEFAULT = engine.Options()
 
 
 class LensSettings(Settings):
-    """A fit doubles from `first` prompts until its halves agree within `tolerance`, or to `most`."""
+    """The study's fit doubles from `first` prompts until its halves agree within `tolerance`, or to `most`."""
 
     first: int = Field(32, ge=2)
     most: int = Field(128, ge=2, le=1024)
@@ -32,6 +62,8 @@ class LensSettings(Settings):
     shards: Count = 1
     shard: int = Field(0, ge=0)
     fits: tuple[str, ...] = ()  # folders of earlier runs or shards, to merge and go on from
+    jacobian: bool = True  # for the engine's lens; false: leave out the Jacobian one
+    prompts: int | None = None  # for the engine's Jacobians; by default fewer, the wider the model
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -56,18 +88,46 @@ class EditSettings(Settings):
 class EvaluationSettings(RunSettings):
     """`python -m coconut_eval`."""
 
-    experiment: Literal["all", Experiment] = "all"
+    experiment: Literal["all", Preset, engine.Experiment] = "all"
     checkpoint: str = "small"
     check_code: bool = True  # false: load a model that we trained even if this code computes something else with it
     latents: Latents | None = None
     heads: Count | None = None
-    data: str | None = None  # a file of problems, for accuracy, trace and the native lens
+    data: str | None = Field(None, min_length=1)  # a file of problems; an experiment on pairs makes them from it
     limit: int | None = Field(None, ge=1, le=MAX_PROBLEMS)  # use only the file's first problems
-    pairs: int = Field(192, ge=1, le=192)  # generated test problems, one for each test triple
+    prompts: str | None = Field(None, min_length=1)  # a file of pairs
+    pairs: int = Field(GENERATED_PAIRS, ge=1, le=10_000)  # at most, in the test split
     max_new_tokens: int = Field(16, ge=1, le=256)
-    arms: dict[str, tuple[Channel, ...]] = ARMS
+    gate: Share = GATE
+    arms: dict[str, tuple[Channel, ...]] = ARMS  # of `conflict`
     lens: LensSettings = LensSettings()
     edit: EditSettings = EditSettings()
+    # These go to the engine, which has their limits.
+    extra_arms: dict[str, Arm] = _DEFAULT.extra_arms
+    attenuation: list[float] = _DEFAULT.attenuation
+    noise: float = _DEFAULT.noise
+    subspace: engine.SubspaceSettings = _DEFAULT.subspace
+    prompt: str | None = None
+    top: int = _DEFAULT.top
+    batch_size: int = _DEFAULT.batch_size
+
+    @property
+    def presets(self) -> list[str]:
+        """The study's experiments that run; none if the engine's does, as for `lens` and `edit` on a file of pairs."""
+        if self.prompts and self.experiment in ENGINE_OPTIONS:
+            return []
+        return [name for name in get_args(Preset) if self.experiment in (name, "all")]
+
+    @property
+    def takes_pairs(self) -> bool:
+        """Whether the run's pairs come from a file, where one is given."""
+        return self.presets in ([], ["conflict"])
+
+    def for_engine(self) -> engine.Options:
+        shared = {"experiment", "prompts", "pairs", "gate", "batch_size", "prompt", "top"}
+        options = self.model_dump(include=shared | {"extra_arms", "attenuation", "noise", "subspace"})
+        lens = {"jacobian": self.lens.jacobian, "prompts": self.lens.prompts, "strengths": self.edit.strengths}
+        return engine.Options.model_validate({**options, "lens": {**lens, "sites": MAX_LATENTS}})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -76,12 +136,36 @@ class EvaluationSettings(RunSettings):
         for name, channels in self.arms.items():
             if {"feedback", "question_kv"} <= set(channels):
                 raise ValueError(f"in the arm {name}, question_kv never acts, since feedback replaces every slot")
+            if name in PAIR_COLUMNS:
+                raise ValueError(f"{name} is a column of the table of pairs; give the arm another name")
         if self.lens.shards > 1 and self.experiment != "lens":
             raise ValueError("a shard only fits its part of the lenses; set experiment=lens")
-        if self.data and self.experiment in ("conflict", "slots"):
-            raise ValueError(f"{self.experiment} needs matched donors, so it generates its problems; drop data=")
+        if self.data and self.prompts:
+            raise ValueError("the pairs come from prompts= or are made from data=; give one of them")
         if self.limit and not self.data:
             raise ValueError("limit= counts the problems of data=; for generated problems use pairs=")
+        if self.data and self.pairs != GENERATED_PAIRS and self.experiment in ("accuracy", "trace"):
+            raise ValueError("pairs= counts generated problems; for those of data= use limit=")
+        if self.pairs > GENERATED_PAIRS and not (self.takes_pairs and (self.data or self.prompts)):
+            raise ValueError(f"there are {GENERATED_PAIRS} generated test pairs, so pairs= cannot be {self.pairs}")
+        return self
+
+    @model_validator(mode="after")
+    def _options_are_used(self) -> Self:
+        used = {option for name in self.presets for option in PRESET_OPTIONS[name]} or {*ENGINE_OPTIONS[self.experiment]}
+        if not self.takes_pairs:
+            used.discard("prompts")
+        defaults = EvaluationSettings.model_construct()
+        for option in sorted({*chain(*PRESET_OPTIONS.values(), *ENGINE_OPTIONS.values())} - used):
+            if attrgetter(option)(self) != attrgetter(option)(defaults):
+                users = [name for name, options in PRESET_OPTIONS.items() if option in options]
+                users += [
+                    f"{name} with prompts=" if name in PRESET_OPTIONS else name
+                    for name, options in ENGINE_OPTIONS.items()
+                    if option in options
+                ]
+                given = " with prompts=" if self.prompts and not self.presets else ""
+                raise ValueError(f"experiment={self.experiment}{given} does not use {option}, which is for {', '.join(users)}")
         return self
 
 

@@ -1,1 +1,1 @@
-"""One module for each experiment: `measure(study)` gives trials, and `analyse(trials)` a report from them."""
+"""The published study's experiments: `measure` gives trials, and `analyse` a report from nothing but those."""

@@ -4,61 +4,74 @@ Beside the full loop: the loop cut short, down to no latents, and the slots repl
 problems or by noise of the same length. Zeros would be further from anything that the model has seen.
 """
 
-from coconut_eval.study import Study
+from dataclasses import dataclass
+
+from coconut_eval.interchange import replayed, slots_of
+from coconut_eval.materials import Materials
 from rlt.causal.controls import matched_noise
 from rlt.causal.rates import in_words, rate_table
 from rlt.engine.answers import same_answer
+from rlt.mechanism.bench import Trials
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, percent, select
 from rlt.runs.run import Run
+from rlt.runs.trials import Trial
 from rlt.seeding import generator
 
 MEAN_PROBLEMS = 128
 
 
-def measure(study: Study, run: Run) -> list[Row]:
-    model, problems, seed = study.model, study.problems, study.settings.seed
-    tokens = study.settings.max_new_tokens
-    sample = generator(seed, "mean").permutation(len(problems))[:MEAN_PROBLEMS].tolist()
-    total = study.slots([problems[row] for row in sample]).sum(0)
+@dataclass(frozen=True)
+class Asked(Trial):
+    kind = "problem"
+    problem: int
+    origin: str
+    question: str
+    expected: str
 
-    def batch(rows: list[int]) -> list[Row]:
-        clean = study.clean([problems[row] for row in rows])
-        conditions = {("own", model.latents): clean.solutions}
-        for latents in reversed(range(model.latents)):
-            conditions["own", latents] = model.answer(clean.states[latents], clean.slots[:, :latents], tokens)
-        if model.latents and len(sample) > 1:
+
+@dataclass(frozen=True)
+class Answered(Trial):
+    kind = "answer"
+    problem: int
+    steps: int
+    slots: str  # own, mean or noise
+    latents: int
+    answer: str
+    finished: bool
+    correct: bool
+
+
+@dataclass(frozen=True)
+class Repeats(Trial):
+    kind = "repeats"
+    rows: int
+
+
+def measure(materials: Materials, run: Run) -> Trials:
+    problems, seed, full = materials.problems, materials.settings.seed, materials.model.latents
+    sample = generator(seed, "mean").permutation(len(problems))[:MEAN_PROBLEMS].tolist()
+    total = materials.slots([problems[row] for row in sample]).sum(0) if full and len(sample) > 1 else None
+
+    def batch(rows: list[int]) -> Trials:
+        clean = materials.rollout([problems[row] for row in rows])
+        arms = {("own", latents): clean.stopped(latents) for latents in range(full, -1, -1)}
+        if total is not None:
             # A problem's own slots are left out of its mean, or they would leak in a short file.
             own = total.new_tensor([row in sample for row in rows])[:, None, None]
-            mean = (total - own * clean.slots) / (len(sample) - own)
-            conditions["mean", model.latents] = model.replay(clean.states[0], mean, tokens)
-        if model.latents:
-            conditions["noise", model.latents] = model.replay(
-                clean.states[0], matched_noise(clean.slots, rows, seed), tokens
-            )
-        trials = [
-            {"kind": "problem", "problem": row, "origin": problems[row].origin}
-            | {"question": problems[row].question, "expected": problems[row].answer}
-            for row in rows
-        ]
-        for (slots, latents), solutions in conditions.items():
-            trials += [
-                {
-                    "kind": "answer",
-                    "problem": row,
-                    "steps": len(problems[row].steps),
-                    "slots": slots,
-                    "latents": latents,
-                }
-                | {"answer": solution.answer, "finished": solution.finished}
-                | {"correct": same_answer(solution.answer, problems[row].answer)}
-                for row, solution in zip(rows, solutions, strict=True)
-            ]
-        return trials
+            arms["mean", full] = replayed(clean, (total - own * slots_of(clean)) / (len(sample) - own))
+        if full:
+            arms["noise", full] = replayed(clean, matched_noise(slots_of(clean), rows, seed))
+        for row in rows:
+            yield Asked(row, problems[row].origin, problems[row].question, problems[row].answer)
+        for (slots, latents), arm in arms.items():
+            for row, (answer, _, finished) in zip(rows, arm.finish(materials.looped.replies), strict=True):
+                correct = same_answer(answer, problems[row].answer)
+                yield Answered(row, len(problems[row].steps), slots, latents, answer, finished, correct)
 
-    trials = sorted(study.in_batches(run, "accuracy", problems, batch, copies=1), key=lambda row: row["problem"])
-    return trials + [{"kind": "repeats", "rows": study.repeats}] * bool(study.repeats)
+    trials = sorted(materials.in_batches(run, "accuracy", problems, batch, copies=1), key=lambda row: row["problem"])
+    return [*trials, Repeats(materials.repeats)] if materials.repeats else trials
 
 
 def analyse(trials: list[Row]) -> Report:
@@ -97,13 +110,6 @@ def analyse(trials: list[Row]) -> Report:
     named = [row | {"slots": f"{row['slots']} slots"} for row in table]
     figure = figures.lines(named, "latents", series="slots", ylabel="accuracy")
     tables = {"accuracy": table, "accuracy_by_steps": by_steps, "answers": each}
-    summary = {"accuracy": full["rate"]} | {
-        f"accuracy_{name.replace(' ', '_')}": share for name, share in rates.items()
-    }
-    return Report(
-        "accuracy",
-        finding,
-        summary,
-        [Section("Accuracy", f"{finding} {text}", {"accuracy": figure}, tables)],
-        table,
-    )
+    summary = {"accuracy": full["rate"]} | {f"accuracy_{name.replace(' ', '_')}": rates[name] for name in rates}
+    section = Section("Accuracy", f"{finding} {text}", {"accuracy": figure}, tables)
+    return Report("accuracy", finding, summary, [section], table)

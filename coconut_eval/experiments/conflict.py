@@ -6,94 +6,116 @@ which the slots are replayed to write the answer.
 """
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
-from coconut_eval import loop
-from coconut_eval.model import Coconut
-from coconut_eval.pairs import Clean, conflict_pairs
+from coconut_eval.interchange import Outcome, PairRuns, check_reproduces, replayed, slot_site, slots_of
+from coconut_eval.materials import Materials
+from coconut_eval.pairs import conflict_pairs
 from coconut_eval.settings import Channel
-from coconut_eval.study import Study
-from rlt.causal.checks import check, largest_difference, worst_checks
-from rlt.causal.outcomes import OUTCOMES, intervention_table
+from rlt.causal.checks import worst_checks
+from rlt.causal.outcomes import NO_PAIRS, OUTCOMES, intervention_table
 from rlt.causal.rates import in_words
+from rlt.engine.arms import Write
+from rlt.engine.rollouts import Rollout, run_arm
+from rlt.mechanism.bench import Trials, shown_subset
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, select, without_kind
 from rlt.runs.run import Run
-
-TOLERANCE = 1e-3  # of the largest output: a replay takes all slots in one pass, and so rounds differently
-NO_PAIR = "No pair qualifies: the model solves no recipient together with its donor"
+from rlt.runs.trials import Note, Trial
 
 
-def interchange(
-    model: Coconut, recipient: Clean, donor: Clean, channels: Collection[Channel]
-) -> tuple[loop.State, loop.Slots]:
-    """The state after the latents, and the slots in it, when `channels` are the donor's."""
-    slots = (donor if "feedback" in channels else recipient).slots
+@dataclass(frozen=True)
+class Listed(Trial):
+    kind = "pair"
+    pair: int | str
+    recipient: str
+    donor: str
+    recipient_answer: str
+    donor_answer: str
+    hybrid_answer: str | None
+    equal_length: bool
+
+
+@dataclass(frozen=True)
+class Conflict(Trial):
+    kind = "intervention"
+    arm: str
+    outcome: Outcome
+
+
+def arm_run(runs: PairRuns, channels: Collection[Channel]) -> Rollout:
+    """Only slots pass from one run to another, so the two questions may have any lengths."""
+    thinking = runs.donor if "feedback" in channels else runs.recipient
     if "question_kv" in channels:
-        crossed = recipient.states[0]._replace(question=donor.states[0].question)
-        _, slots = loop.think(model.network, crossed, model.latents)
-    question = (donor if "answer_question" in channels else recipient).states[0]
-    return loop.advance(model.network, question, slots)[0], slots
+        thinking = run_arm(runs.donor, [Write(slot_site(1), "first")], first=runs.recipient)
+    return replayed(runs.donor if "answer_question" in channels else runs.recipient, slots_of(thinking))
 
 
-def check_reproduces(name: str, state: loop.State, expected: loop.State) -> Row:
-    error = largest_difference(state.output, expected.output) / expected.output.abs().max().item()
-    return check(f"{name} (relative, after the last latent)", error, TOLERANCE)
+def measure(materials: Materials, run: Run) -> Trials:
+    settings = materials.settings
+    if settings.takes_pairs and (settings.prompts or settings.data):
+        pairs = materials.own_test_pairs
+        used = f"These are {len(pairs)} of the {len(materials.pairs)} pairs: the test split, up to pairs={settings.pairs}."
+        trials: list[Trial] = [Note(used)]
+    else:
+        pairs, trials = [pair.problems for pair in conflict_pairs("test", settings.pairs, settings.seed)], []
 
-
-def measure(study: Study, run: Run) -> list[Row]:
-    settings = study.settings
-    pairs = conflict_pairs("test", settings.pairs, settings.seed)
-
-    def batch(rows: list[int]) -> list[Row]:
-        members = [pairs[row] for row in rows]
-        recipient, donor, solved = study.clean_pairs(members)
-        trials = []
+    def batch(rows: list[int]) -> Trials:
+        runs = materials.pair_runs([pairs[row] for row in rows])
+        yield from runs.solved
         for arm, channels in settings.arms.items():
-            state, slots = interchange(study.model, recipient, donor, channels)
+            changed = arm_run(runs, channels)
             if not channels:
-                trials.append(check_reproduces(f"{arm} changes nothing", state, recipient.states[-1]))
+                yield check_reproduces(f"{arm} changes nothing", changed, runs.recipient)
             elif {"feedback", "answer_question"} <= set(channels):
-                trials.append(check_reproduces(f"{arm} reproduces the donor", state, donor.states[-1]))
-            solutions = study.model.answer(state, slots, settings.max_new_tokens)
-            trials += [
-                {"kind": "intervention", "arm": arm} | pair.trial(solution, both)
-                for pair, solution, both in zip(members, solutions, solved, strict=True)
-            ]
-        return trials
+                yield check_reproduces(f"{arm} reproduces the donor", changed, runs.donor)
+            yield from (Conflict(arm, outcome) for outcome in runs.outcomes(changed))
 
-    measured = study.in_batches(run, "conflict", [pair.recipient.problem for pair in pairs], batch, copies=2)
-    return [*({"kind": "pair"} | pair.describe() for pair in pairs), *worst_checks(measured)]
+    longer = []
+    for pair in pairs:
+        own, other = map(len, materials.prompts([pair.recipient, pair.donor]))
+        longer.append(pair.recipient if own >= other else pair.donor)
+        texts = pair.recipient.question, pair.donor.question, pair.recipient.answer, pair.donor.answer
+        trials.append(Listed(pair.name, *texts, pair.hybrid_answer, own == other))
+    return [*trials, *worst_checks(materials.in_batches(run, "conflict", longer, batch, copies=2))]
 
 
 def analyse(trials: list[Row]) -> Report:
-    interventions = select(trials, kind="intervention")
-    table = intervention_table(interventions, ["arm"])
+    interventions, pairs = select(trials, kind="intervention"), without_kind(trials, "pair")
+    outcomes = [name for name in OUTCOMES if name != "hybrid" or pairs[0]["hybrid_answer"]]
+    table, (subset, shown_pairs) = intervention_table(interventions, ["arm"], outcomes), shown_subset(interventions)
     (feedback,) = select(table, arm="feedback", subset="jointly_correct", outcome="donor")
     (question,) = select(table, arm="answer_question", subset="jointly_correct", outcome="recipient")
-    subset = "jointly_correct" if feedback["total"] else "all"
+    finding = NO_PAIRS
     if feedback["total"]:
         finding = (
             f"The donor's slots give the donor's answer in {in_words(feedback)} jointly correct pairs, and "
             f"the recipient's slots keep its answer against the donor's question in {in_words(question)}."
         )
-    else:
-        finding = f"{NO_PAIR}, so the channel conflict shows nothing."
+    sentences = [finding, *(row["text"] for row in select(trials, kind="note"))]
+    if "hybrid" in outcomes:
+        sentences.append(
+            "Each donor has another sum and multiplier. The hybrid answer is the donor's sum times the recipient's "
+            "multiplier."
+        )
+    tables = {"interventions": table}
+    if unequal := {row["pair"] for row in select(pairs, equal_length=False)}:
+        by_length = [row | {"equal_length": row["pair"] not in unequal} for row in interventions]
+        tables["interventions_by_length"] = intervention_table(by_length, ["arm", "equal_length"], outcomes)
+        sentences.append(
+            f"In {len(unequal)} pairs the questions differ in length, so slots are replayed at other positions than "
+            "they were computed for; a table sets those pairs apart."
+        )
+    answers = {key["pair"]: {row["arm"]: row["answer"] for row in rows} for key, rows in group(interventions, ["pair"])}
+    tables["conflict_pairs"] = [row | answers[row["pair"]] for row in pairs]
 
     shown = select(table, subset=subset)
     headline = [
-        key
-        | {"subset": subset}
-        | {name: f"{row['count']}/{row['total']}" for name, row in zip(OUTCOMES, rows, strict=True)}
-        for key, rows in group(shown, ["arm"])
+        key | {row["outcome"]: f"{row['count']}/{row['total']}" for row in rows}
+        for key, rows in group(shown, ["arm", "subset"])
     ]
-    answers = {key["pair"]: {row["arm"]: row["answer"] for row in rows} for key, rows in group(interventions, ["pair"])}
-    pairs = [row | answers[row["pair"]] for row in without_kind(trials, "pair")]
-    text = (
-        f"{finding} Each donor has another sum and multiplier. The hybrid answer is the donor's sum times "
-        f"the recipient's multiplier. The figure shows {subset.replace('_', ' ')} pairs."
-    )
-    tables = {"interventions": table, "conflict_pairs": pairs}
+    text = " ".join([*sentences, f"The figure shows {shown_pairs}."])
     section = Section("Channel conflict", text, {"conflict": figures.outcome_bars(shown)}, tables)
     summary = {"jointly_correct_pairs": feedback["total"], "feedback_donor_rate": feedback["rate"]}
     return Report("channel conflict", finding, summary, [section], headline)

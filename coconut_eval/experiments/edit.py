@@ -7,106 +7,110 @@ which needs no arithmetic. `random` is the control. Each arm's slot and strength
 """
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 from itertools import product
 
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from coconut_eval import loop
-from coconut_eval.experiments.conflict import NO_PAIR, check_reproduces
-from coconut_eval.experiments.lens import stability_section
+from coconut_eval.experiments.lens import Lenses, stability_section
+from coconut_eval.interchange import Outcome, check_reproduces, slot_site, slots_of
 from coconut_eval.jacobians import Jacobians
-from coconut_eval.pairs import Clean, Pair, conflict_pairs
+from coconut_eval.loop import Slots
+from coconut_eval.materials import Materials
+from coconut_eval.pairs import StoryPair, conflict_pairs
 from coconut_eval.stories import Split
-from coconut_eval.study import Study
 from rlt.causal.checks import worst_checks
 from rlt.causal.controls import matched_noise
-from rlt.causal.outcomes import difference_table, intervention_table
+from rlt.causal.outcomes import NO_PAIRS, difference_table, intervention_table
 from rlt.causal.rates import in_words, rate
+from rlt.engine.arms import Write
+from rlt.engine.rollouts import Rollout, run_arm
+from rlt.mechanism.bench import Trials, shown_subset
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, select
 from rlt.runs.run import Run
+from rlt.runs.trials import Trial
 
 ARMS = ("native_jacobian", "task_jacobian", "embedding", "final_answer", "random")
 CONTRASTS = [
     *((arm, "embedding") for arm in ("native_jacobian", "task_jacobian", "final_answer")),
     *((arm, "random") for arm in ARMS[:-1]),
 ]
-Plan = tuple[str, int, float]  # arm, slot, strength
+Choice = tuple[str, int, float]  # arm, slot, strength
 
 
-def directions(study: Study, means: dict[str, Jacobians], pairs: Sequence[Pair], clean: Clean) -> dict[str, loop.Slots]:
-    """For each arm, the unit direction for every pair and slot."""
-    rows = study.model.network.lm_head.weight
+@dataclass(frozen=True)
+class Edited(Trial):
+    kind = "edit"
+    split: str
+    arm: str
+    slot: int
+    strength: float
+    outcome: Outcome
+
+
+def moves(
+    materials: Materials, means: dict[str, Jacobians], pairs: Sequence[StoryPair], slots: Slots
+) -> dict[str, Slots]:
+    """For each arm, the edit of strength 1 for every pair and slot."""
+    rows = materials.model.network.lm_head.weight
 
     def change(step: int) -> Float[Tensor, "batch spelling width"]:
-        to = study.spellings([pair.hybrid.values[step] for pair in pairs if pair.hybrid])
-        return rows[to] - rows[study.spellings([pair.recipient.values[step] for pair in pairs])]
+        to = materials.spellings([pair.hybrid.values[step] for pair in pairs if pair.hybrid])
+        return rows[to] - rows[materials.spellings([pair.recipient.values[step] for pair in pairs])]
 
     total, answer = change(0).mean(1), change(-1)[:, 1]  # an answer has the spaced spelling
     found = {f"{name}_jacobian": (total @ mean).transpose(0, 1) for name, mean in means.items()}
-    found["embedding"] = total[:, None].expand_as(clean.slots)
+    found["embedding"] = total[:, None].expand_as(slots)
     found["final_answer"] = (answer @ means["native"]).transpose(0, 1)
-    found["random"] = matched_noise(clean.slots, [pair.number for pair in pairs], study.settings.seed, "edit")
-    return {arm: F.normalize(direction, dim=-1) for arm, direction in found.items()}
+    found["random"] = matched_noise(slots, [pair.number for pair in pairs], materials.settings.seed, "edit")
+    return {arm: slots.norm(dim=-1, keepdim=True) * F.normalize(direction, dim=-1) for arm, direction in found.items()}
 
 
-def edited(
-    study: Study, clean: Clean, direction: loop.Slots, slot: int, strength: float
-) -> tuple[loop.State, loop.Slots]:
-    """The loop from `slot` on, after the edit."""
-    state = clean.states[slot - 1]
-    output = state.output + strength * state.output.norm(dim=-1, keepdim=True) * direction[:, slot - 1]
-    return loop.think(study.model.network, state._replace(output=output), study.model.latents, first=slot)
+def edited(clean: Rollout, move: Slots, slot: int, strength: float) -> Rollout:
+    return run_arm(clean, [Write(slot_site(slot), move[:, slot - 1], "add", strength)])
 
 
 def search_table(validation: list[Row]) -> list[Row]:
-    """Hybrid answers over all validation pairs, for each plan."""
-    plans = group(validation, ["arm", "slot", "strength"])
-    return [key | rate(len(select(rows, outcome="hybrid")), len(rows)) for key, rows in plans]
+    """Hybrid answers over all validation pairs, for each choice."""
+    choices = group(validation, ["arm", "slot", "strength"])
+    return [key | rate(len(select(rows, outcome="hybrid")), len(rows)) for key, rows in choices]
 
 
 def choose(search: list[Row]) -> list[Row]:
-    """Each arm's best plan. Ties go to the weaker edit, then to the earlier slot."""
+    """Each arm's best choice. Ties go to the weaker edit, then to the earlier slot."""
     order = sorted(search, key=lambda row: (-row["count"], row["strength"], row["slot"]))
     return [select(order, arm=arm)[0] for arm in ARMS]
 
 
-def measure(study: Study, run: Run) -> list[Row]:
-    settings = study.settings
-    means, fitting = study.lenses(run)
+def measure(materials: Materials, run: Run) -> Trials:
+    settings = materials.settings
+    means, fitting = materials.lenses(run)
 
-    def batch(split: Split, pairs: list[Pair], plans: list[Plan], rows: list[int]) -> list[Row]:
-        members = [pairs[row] for row in rows]
-        recipient, _, solved = study.clean_pairs(members)
-        toward, trials = directions(study, means, members, recipient), []
-        for arm, slot, strength in plans:
-            state, slots = edited(study, recipient, toward["random" if arm == "identity" else arm], slot, strength)
-            if arm == "identity":
-                trials.append(check_reproduces("an edit of strength 0 changes nothing", state, recipient.states[-1]))
-            solutions = study.model.answer(state, slots, settings.max_new_tokens)
-            trials += [
-                {"kind": "edit", "split": split, "arm": arm, "slot": slot, "strength": strength}
-                | pair.trial(solution, both)
-                for pair, solution, both in zip(members, solutions, solved, strict=True)
-            ]
-        return trials
-
-    def on(split: Split, count: int, plans: list[Plan]) -> list[Row]:
+    def on(split: Split, count: int, choices: list[Choice]) -> list[Row]:
         pairs = conflict_pairs(split, count, settings.seed)
-        problems = [pair.recipient.problem for pair in pairs]
-        return study.in_batches(run, f"edit-{split}", problems, partial(batch, split, pairs, plans), copies=2)
 
-    grid = list(product(ARMS, range(1, study.model.latents + 1), sorted(set(settings.edit.strengths))))
+        def batch(rows: list[int]) -> Trials:
+            runs = materials.pair_runs([pairs[row].problems for row in rows])
+            toward = moves(materials, means, [pairs[row] for row in rows], slots_of(runs.recipient))
+            yield from runs.solved if split == "test" else ()
+            for arm, slot, strength in choices:
+                changed = edited(runs.recipient, toward["random" if arm == "identity" else arm], slot, strength)
+                if arm == "identity":
+                    yield check_reproduces("an edit of strength 0 changes nothing", changed, runs.recipient)
+                yield from (Edited(split, arm, slot, strength, outcome) for outcome in runs.outcomes(changed))
+
+        return materials.in_batches(run, f"edit-{split}", [pair.recipient.problem for pair in pairs], batch, copies=2)
+
+    grid = list(product(ARMS, range(1, materials.model.latents + 1), sorted(set(settings.edit.strengths))))
     validation = on("validation", settings.edit.validation_pairs, grid)
     chosen = [(row["arm"], row["slot"], row["strength"]) for row in choose(search_table(validation))]
     test = worst_checks(on("test", settings.pairs, [("identity", 1, 0.0), *chosen]))
-    # In a whole study, the lens experiment has already reported the fit.
-    about = {"kind": "lenses", "from_file": bool(settings.lens.data or settings.data)}
-    return [*([about, *fitting] if settings.experiment == "edit" else []), *validation, *test]
+    # In the whole study, the lens experiment has already reported the fit.
+    return [*([Lenses.of(settings), *fitting] if settings.experiment == "edit" else []), *validation, *test]
 
 
 def analyse(trials: list[Row]) -> Report:
@@ -114,17 +118,14 @@ def analyse(trials: list[Row]) -> Report:
     table = intervention_table(test, ["arm", "slot", "strength"])
     differences = difference_table(test, [], CONTRASTS, wanted="hybrid")
     hybrids = {row["arm"]: row for row in select(table, subset="jointly_correct", outcome="hybrid")}
-    native = hybrids["native_jacobian"]
-    subset = "jointly_correct" if native["total"] else "all"
+    native, (subset, pairs), finding = hybrids["native_jacobian"], shown_subset(test), NO_PAIRS
     if native["total"]:
         others = ", ".join(f"{arm.replace('_', ' ')} {hybrids[arm]['count']}" for arm in ARMS[1:])
         finding = f"The native J edit gives the hybrid answer in {in_words(native)} jointly correct pairs ({others})."
-    else:
-        finding = f"{NO_PAIR}, so the edits show nothing."
     text = (
         f"{finding} Each arm's slot and strength gave the most hybrid answers on validation; the test pairs "
         f"are new. Differences have Tango's score intervals, with no correction for the {len(CONTRASTS)} "
-        f"comparisons. The figure shows {subset.replace('_', ' ')} pairs."
+        f"comparisons. The figure shows {pairs}."
     )
     chosen = choose(search)
     if blind := [row["arm"] for row in chosen if not row["count"]]:
@@ -135,7 +136,7 @@ def analyse(trials: list[Row]) -> Report:
         "edits": table,
         "edit_differences": differences,
         "edit_choices": chosen,
-        "edit_validation": search,
+        "edit_validation": search
     }
     sections = [Section("Editing the sum", text, {"edit": figures.outcome_bars(select(table, subset=subset))}, tables)]
     for about in select(trials, kind="lenses"):

@@ -3,62 +3,81 @@
 Each readout picks one of the 17 sums on test problems. Lenses and probes are fitted on calibration problems.
 """
 
+from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from typing import ClassVar
 
 import torch
 
 from coconut_eval import stories
 from coconut_eval.jacobians import Jacobians
-from coconut_eval.study import Study
+from coconut_eval.materials import Materials
+from coconut_eval.settings import EvaluationSettings
 from rlt.causal.lenses import JacobianLens, Lens
 from rlt.causal.probes import fit_probe, shuffled
 from rlt.causal.rates import in_words, rate_table
+from rlt.mechanism.bench import Trials
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, percent, select, without_kind
 from rlt.runs.run import Run
+from rlt.runs.trials import Trial
 
 SUMS = stories.SUMS
-KINDS = {"validation": "validation_candidate", "test": "candidate"}
 
 
-def measure(study: Study, run: Run) -> list[Row]:
-    means, trials = study.lenses(run)
-    lens = study.settings.lens
-    about = {"kind": "lenses", "from_file": bool(lens.data or study.settings.data)}
-    about |= {"shard": lens.shard, "shards": lens.shards}
-    return [
-        about,
-        *trials,
-        *(run.stage("readouts", partial(_read, study, means)) if lens.shards == 1 else []),
-    ]
+@dataclass(frozen=True)
+class Lenses(Trial):
+    kind = "lenses"
+    from_file: bool
+    shard: int
+    shards: int
+
+    @staticmethod
+    def of(settings: EvaluationSettings) -> "Lenses":
+        return Lenses(bool(settings.lens.data or settings.data), settings.lens.shard, settings.lens.shards)
 
 
-def _read(study: Study, means: dict[str, Jacobians]) -> list[Row]:
-    seed = study.settings.seed
-    calibration = study.told("calibration")
-    scored = {"validation": study.told("validation"), "test": study.told("test")}
-    fitted = study.slots([story.problem for story in calibration])
-    slots = {split: study.slots([story.problem for story in part]) for split, part in scored.items()}
-    labels = torch.tensor([SUMS.index(story.values[0]) for story in calibration])
-    direct = partial(study.candidate_scores, SUMS)
-    trials = []
-    for slot in range(study.model.latents):
-        readouts: dict[str, Lens] = {
-            f"{name}_jacobian": JacobianLens(mean[slot], direct) for name, mean in means.items()
-        }
+@dataclass(frozen=True)
+class Picked(Trial):
+    kind: ClassVar[str] = "candidate"
+    readout: str
+    slot: int
+    problem: int
+    sum: int
+    choice: int
+    correct: bool
+
+
+class PickedOnValidation(Picked):
+    kind = "validation_candidate"
+
+
+SCORED: dict[stories.Split, type[Picked]] = {"validation": PickedOnValidation, "test": Picked}
+
+
+def measure(materials: Materials, run: Run) -> Trials:
+    means, fitting = materials.lenses(run)
+    read = run.stage("readouts", partial(_read, materials, means)) if materials.settings.lens.shards == 1 else []
+    return [Lenses.of(materials.settings), *fitting, *read]
+
+
+def _read(materials: Materials, means: dict[str, Jacobians]) -> Trials:
+    told = {split: materials.told(split) for split in stories.WORDINGS}
+    slots = {split: materials.slots([story.problem for story in part]) for split, part in told.items()}
+    sums = {split: [story.values[0] for story in part] for split, part in told.items()}
+    labels = torch.tensor([SUMS.index(total) for total in sums["calibration"]])
+    direct = partial(materials.candidate_scores, SUMS)
+    for slot, fitted in enumerate(slots["calibration"].unbind(1)):
+        readouts: dict[str, Lens] = {f"{name}_jacobian": JacobianLens(means[name][slot], direct) for name in means}
         readouts["direct"] = direct
-        readouts["probe"] = fit_probe(fitted[:, slot], labels, len(SUMS))
-        readouts["shuffled_probe"] = fit_probe(fitted[:, slot], shuffled(labels, seed), len(SUMS))
-        for (name, readout), split in product(readouts.items(), scored):
-            choices = [SUMS[choice] for choice in readout(slots[split][:, slot]).argmax(-1).tolist()]
-            trials += [
-                {"kind": KINDS[split], "readout": name, "slot": slot + 1, "problem": index}
-                | {"sum": story.values[0], "choice": choice, "correct": choice == story.values[0]}
-                for index, (story, choice) in enumerate(zip(scored[split], choices, strict=True))
-            ]
-    return trials
+        readouts["probe"] = fit_probe(fitted, labels, len(SUMS))
+        readouts["shuffled_probe"] = fit_probe(fitted, shuffled(labels, materials.settings.seed), len(SUMS))
+        for name, readout in readouts.items():
+            for split, trial in SCORED.items():
+                choices = [SUMS[choice] for choice in readout(slots[split][:, slot]).argmax(-1).tolist()]
+                for problem, (total, choice) in enumerate(zip(sums[split], choices, strict=True)):
+                    yield trial(name, slot + 1, problem, total, choice, choice == total)
 
 
 def analyse(trials: list[Row]) -> Report:
@@ -70,7 +89,7 @@ def analyse(trials: list[Row]) -> Report:
         return Report("a shard of the Jacobian lenses", finding, {}, [])
     candidates = select(trials, kind="candidate")
     table = rate_table(candidates, ["readout", "slot"])
-    validation = rate_table(select(trials, kind=KINDS["validation"]), ["readout", "slot"])
+    validation = rate_table(select(trials, kind="validation_candidate"), ["readout", "slot"])
     # A run of format 1 may have no validation trials.
     chosen = [max(rows, key=lambda row: row["rate"]) for _, rows in group(validation or table, ["readout"])]
     best = {row["readout"]: select(table, readout=row["readout"], slot=row["slot"])[0] for row in chosen}

@@ -9,26 +9,30 @@ donors:
 - `same`: other operands with the same value. The answer should stay.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import combinations_with_replacement, product
+from itertools import product
 
 import numpy as np
 
-from coconut_eval import loop, stories
-from coconut_eval.experiments.conflict import NO_PAIR, check_reproduces
-from coconut_eval.pairs import Clean, Pair, choose_pair
-from coconut_eval.problems import as_number
+from coconut_eval import stories
+from coconut_eval.interchange import Outcome, PairRuns, check_reproduces, slot_site, slots_of
+from coconut_eval.materials import Materials
+from coconut_eval.pairs import StoryPair, choose_pair
 from coconut_eval.stories import ADDENDS, CHANGES, MULTIPLIERS, SUMS, Story
-from coconut_eval.study import Study
 from rlt.causal.checks import worst_checks
 from rlt.causal.outcomes import intervention_table, subsets
 from rlt.causal.rates import in_words, rate, rate_table
+from rlt.engine.answers import as_number
+from rlt.engine.arms import Site, Write
+from rlt.engine.rollouts import Rollout, run_arm
+from rlt.mechanism.bench import Trials
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, percent, select
 from rlt.runs.run import Run
+from rlt.runs.trials import Trial
 from rlt.seeding import generator
 
 CANDIDATES = {"sum": list(SUMS), "product": sorted({total * c for total, c in product(SUMS, MULTIPLIERS)})}
@@ -37,7 +41,40 @@ PERMUTATIONS = 999
 KEPT_SHARE = 0.9
 
 
-def pair_for(number: int, story: Story, value: str, kind: str, seed: int) -> Pair | None:
+@dataclass(frozen=True)
+class Readable(Trial):
+    kind = "readable"
+    value: str
+    slot: int
+    pair: int
+    correct: bool
+
+
+@dataclass(frozen=True)
+class Operands(Trial):
+    """The predicted answer is `given * factor + offset`; the recipient's has `own` for `given`."""
+
+    kind = "pair"
+    value: str
+    donor: str
+    pair: int
+    own: int
+    given: int
+    factor: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Swap(Trial):
+    kind = "swap"
+    value: str
+    donor: str
+    first: int
+    last: int
+    outcome: Outcome
+
+
+def pair_for(number: int, story: Story, value: str, kind: str, seed: int) -> StoryPair | None:
     """None where no such donor exists: 13 * 7, for one, is the only way to 91."""
     total, result = story.values[:2]
     addends = [replace(story, a=a, b=b) for a, b in product(ADDENDS, ADDENDS) if {a, b} != {story.a, story.b}]
@@ -59,69 +96,46 @@ def pair_for(number: int, story: Story, value: str, kind: str, seed: int) -> Pai
     return choose_pair(number, story, donors, mix if kind == "crossed" else None, f"{seed} {value} {kind}")
 
 
-def swap(study: Study, recipient: Clean, source: Clean, first: int, last: int) -> tuple[loop.State, loop.Slots]:
-    """Slots `first` to `last` come from `source`; earlier ones stay, and later ones are computed."""
-    network = study.model.network
-    state, _ = loop.advance(network, recipient.states[first - 1], source.slots[:, first - 1 : last])
-    return loop.think(network, state, study.model.latents, first=last + 1)
+def swaps(recipient: Rollout, donor: Rollout) -> Iterator[tuple[int, int, Rollout]]:
+    """Each run of slots, `first` to `last`, from the donor. Earlier slots stay, and later ones are computed."""
+    for first in range(1, recipient.steps + 1):
+        shorter = recipient
+        for last in range(first, recipient.steps + 1):
+            # The swap that ends a slot earlier has the cache of the slots before `last`, which is not computed again.
+            writes = [Write(Site("later", last - 1), "shorter"), Write(slot_site(last))]
+            shorter = run_arm(recipient, writes, shorter=shorter, donor=donor)
+            yield first, last, shorter
 
 
-def measure(study: Study, run: Run) -> list[Row]:
-    settings, latents = study.settings, study.model.latents
-    recipients = stories.stories("test", settings.pairs, settings.seed, steps=3)
+def measure(materials: Materials, run: Run) -> Trials:
+    seed = materials.settings.seed
+    told = stories.stories("test", materials.settings.pairs, seed, steps=3)
 
-    def batch(rows: list[int]) -> list[Row]:
-        members = [recipients[row] for row in rows]
-        recipient = study.clean([story.problem for story in members])
-        own, _ = swap(study, recipient, recipient, 1, latents // 2)
-        trials = [check_reproduces("swapping in a run's own slots changes nothing", own, recipient.states[-1])]
+    def batch(rows: list[int]) -> Trials:
+        recipient = materials.rollout([told[row].problem for row in rows])
+        own = next(changed for _, last, changed in swaps(recipient, recipient) if last == 2)
+        yield check_reproduces("swapping in a run's own slots changes nothing", own, recipient)
         for step, (value, candidates) in enumerate(CANDIDATES.items()):
-            choices = study.candidate_scores(candidates, recipient.slots).argmax(-1).tolist()
-            trials += [
-                {
-                    "kind": "readable",
-                    "value": value,
-                    "slot": slot,
-                    "pair": row,
-                    "correct": candidates[choice] == story.values[step],
-                }
-                for row, story, chosen in zip(rows, members, choices, strict=True)
-                for slot, choice in enumerate(chosen, 1)
-            ]
+            choices = materials.candidate_scores(candidates, slots_of(recipient)).argmax(-1).tolist()
+            for row, chosen in zip(rows, choices, strict=True):
+                for slot, choice in enumerate(chosen, 1):
+                    yield Readable(value, slot, row, candidates[choice] == told[row].values[step])
             for kind in PREDICTED:
-                pairs = [
-                    pair_for(row, story, value, kind, settings.seed) for row, story in zip(rows, members, strict=True)
-                ]
-                trials += _swap_every_run(study, recipient, members, pairs, {"value": value, "donor": kind})
-        return trials
+                pairs = [pair_for(row, told[row], value, kind, seed) for row in rows]
+                # A recipient without a donor stands in for one, to keep its row of the batch.
+                donors = [(pair.donor if pair else told[row]).problem for pair, row in zip(pairs, rows, strict=True)]
+                runs = PairRuns([pair.problems if pair else None for pair in pairs], recipient, materials.rollout(donors))
+                yield from runs.solved
+                yield from (Operands(value, kind, pair.number, *_operands(pair, value)) for pair in pairs if pair)
+                for first, last, changed in swaps(recipient, runs.donor):
+                    yield from (Swap(value, kind, first, last, outcome) for outcome in runs.outcomes(changed))
 
-    return worst_checks(study.in_batches(run, "slots", [story.problem for story in recipients], batch, copies=2))
-
-
-def _swap_every_run(
-    study: Study, recipient: Clean, members: list[Story], pairs: list[Pair | None], key: Row
-) -> list[Row]:
-    # A recipient without a donor stands in for one, to keep its row of the batch, and gives no trial.
-    donor = study.clean([(pair.donor if pair else story).problem for pair, story in zip(pairs, members, strict=True)])
-    recipient.require_aligned(donor)
-    kept = [
-        (row, pair, pair.solved(recipient.solutions[row], donor.solutions[row]))
-        for row, pair in enumerate(pairs)
-        if pair
-    ]
-    trials = [{"kind": "pair"} | key | {"pair": pair.number} | _operands(pair, key["value"]) for _, pair, _ in kept]
-    for first, last in combinations_with_replacement(range(1, study.model.latents + 1), 2):
-        solutions = study.model.answer(*swap(study, recipient, donor, first, last), study.settings.max_new_tokens)
-        site = {"kind": "swap"} | key | {"first": first, "last": last}
-        trials += [site | pair.trial(solutions[row], solved) for row, pair, solved in kept]
-    return trials
+    return worst_checks(materials.in_batches(run, "slots", [story.problem for story in told], batch, copies=2))
 
 
-def _operands(pair: Pair, value: str) -> Row:
-    """The predicted answer is `given * factor + offset`; the recipient's has `own` for `given`."""
-    total, c = pair.recipient.values[0], pair.recipient.c
-    own, given, factor = (total, pair.donor.values[0], c) if value == "sum" else (c, pair.donor.c, total)
-    return {"own": own, "given": given, "factor": factor, "offset": pair.recipient.d}
+def _operands(pair: StoryPair, value: str) -> tuple[int, int, int, int]:
+    total, c, d = pair.recipient.values[0], pair.recipient.c, pair.recipient.d
+    return (total, pair.donor.values[0], c, d) if value == "sum" else (c, pair.donor.c, total, d)
 
 
 def permutation_null(pairs: list[Row], answers: list[list[str]]) -> list[Row]:
@@ -147,16 +161,16 @@ def permutation_null(pairs: list[Row], answers: list[list[str]]) -> list[Row]:
 
 def _null_table(trials: list[Row]) -> list[Row]:
     table = []
-    for key, swaps in group(select(trials, kind="swap"), ["value", "donor"]):
+    for key, swapped in group(select(trials, kind="swap"), ["value", "donor"]):
         if key["donor"] == "same":
             continue
         pairs = {row["pair"]: row for row in select(trials, kind="pair", **key)}
-        for subset, members in subsets(swaps):
+        for subset, members in subsets(swapped):
             if runs := group(members, ["first", "last"]):
                 answers = [[row["answer"] for row in rows] for _, rows in runs]
                 found = permutation_null([pairs[row["pair"]] for row in runs[0][1]], answers)
                 labels = {"subset": subset, "outcome": PREDICTED[key["donor"]]}
-                table += [key | site | labels | row for (site, _), row in zip(runs, found, strict=True)]
+                table += [key | span | labels | row for (span, _), row in zip(runs, found, strict=True)]
     return table
 
 
@@ -174,8 +188,8 @@ def used_slot(null: list[Row], kept: list[Row]) -> Row | None:
 def analyse(trials: list[Row]) -> Report:
     table = intervention_table(select(trials, kind="swap"), ["value", "donor", "first", "last"])
     readable = rate_table(select(trials, kind="readable"), ["value", "slot"])
-    qualifies = all(row["total"] for row in table if row["donor"] != "same")
-    subset = "jointly_correct" if qualifies else "all"
+    has_pairs = all(row["total"] for row in table if row["donor"] != "same")
+    subset = "jointly_correct" if has_pairs else "all"
     predicted = [row for row in select(table, subset=subset) if row["outcome"] == PREDICTED[row["donor"]]]
     single = [row | {"slot": row["first"]} for row in predicted if row["first"] == row["last"]]
 
@@ -193,7 +207,7 @@ def analyse(trials: list[Row]) -> Report:
                 f"{percent(used['null_rate'])} for shuffled donors"
             )
         sentences.append(f"The {value} is most readable at slot {read['slot']} ({percent(read['rate'])}); {effect}.")
-    finding = " ".join(sentences) if qualifies else f"{NO_PAIR} for some kind of donor, so the slot swaps show nothing."
+    finding = " ".join(sentences) if has_pairs else "For some kind of donor, no pair is jointly correct."
     text = (
         f"{finding} Readable: direct unembedding picks the value among its candidates. Used: a swap of that "
         "slot alone gives the hybrid answer, when the donor's next operand differs too. The answer of a "
@@ -207,16 +221,12 @@ def analyse(trials: list[Row]) -> Report:
         "crossed": "used: hybrid answer",
         "same": "same-value donor: answer kept",
     }
-    curves = [row | {"curve": "readable"} for row in readable] + [
-        row | {"curve": names[row["donor"]]} for row in single
-    ]
+    curves = [row | {"curve": "readable"} for row in readable]
+    curves += [row | {"curve": names[row["donor"]]} for row in single]
     runs = [
         row
-        | {
-            "panel": f"{row['value']}, {row['donor']} donor: {row['outcome']} answer",
-            "first_slot": row["first"],
-            "last_slot": row["last"],
-        }
+        | {"panel": f"{row['value']}, {kind} donor: {row['outcome']} answer"}
+        | {"first_slot": row["first"], "last_slot": row["last"]}
         for kind in PREDICTED
         for row in select(predicted, donor=kind)
     ]

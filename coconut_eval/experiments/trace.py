@@ -4,31 +4,45 @@ A value is eligible if it is a single token, is absent from the question, and di
 rank in the vocabulary is set beside those of wrong values, drawn from the same step of other problems.
 """
 
-import re
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
-from coconut_eval import loop
-from coconut_eval.problems import Problem
-from coconut_eval.study import Study
+from coconut_eval.materials import Materials
+from coconut_eval.problems import NUMBER_IN_TEXT, Problem
 from coconut_eval.tokens import Vocabulary
 from rlt.causal.rates import bootstrap
 from rlt.engine.answers import as_number
+from rlt.mechanism.bench import Trials, ranks
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, select
 from rlt.runs.run import Run
+from rlt.runs.trials import Trial
 from rlt.seeding import generator
 
 STEPS = ("first", "second", "third")
 WRONG_VALUES = 32
-_NUMBER_IN_TEXT = re.compile(r"\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<!\w)\.\d+")
+
+
+@dataclass(frozen=True)
+class Readout(Trial):
+    kind = "readout"
+    problem: int
+    step: int
+    value: str
+    all_three: bool
+    ranks: list[int]  # by slot
+    wrong_ranks: list[list[int]]
 
 
 def given_away(problem: Problem) -> set[str | None]:
     """The numbers that stand in the question in digits, and the answer."""
-    return {as_number(text) for text in (*_NUMBER_IN_TEXT.findall(problem.question), problem.answer)}
+    return {as_number(text) for text in (*NUMBER_IN_TEXT.findall(problem.question), problem.answer)}
 
 
 def eligible_values(problem: Problem, vocabulary: Vocabulary) -> dict[int, str]:
@@ -49,37 +63,30 @@ def wrong_values(problem: Problem, pool: Counter[str], rng: np.random.Generator)
     return rng.choice(allowed, WRONG_VALUES, p=counts / counts.sum()).tolist() if allowed else []
 
 
-def ranks(logits: np.ndarray, spellings: np.ndarray) -> np.ndarray:
-    """The better spelling's rank, from 1: logits [slots, vocab], tokens [values, 2] -> [slots, values]."""
-    scores = logits[:, spellings].max(-1)
-    below = [np.searchsorted(np.sort(row), wanted, side="left") for row, wanted in zip(logits, scores, strict=True)]
-    return logits.shape[1] - np.array(below)  # a tie counts against the token
+def value_ranks(logits: Float[Tensor, "slots vocab"], spellings: Int[Tensor, "values 2"]) -> Int[Tensor, "slots values"]:
+    """Those of each value's likelier spelling."""
+    likelier = spellings[torch.arange(len(spellings)), logits[:, spellings].argmax(-1)]
+    return ranks(logits, likelier)
 
 
-def measure(study: Study, run: Run) -> list[Row]:
-    vocabulary = study.model.vocabulary
-    values = [eligible_values(problem, vocabulary) for problem in study.problems]
+def measure(materials: Materials, run: Run) -> Trials:
+    vocabulary, problems, seed = materials.model.vocabulary, materials.problems, materials.settings.seed
+    values = [eligible_values(problem, vocabulary) for problem in problems]
     pools = {step: Counter(found[step] for found in values if step in found) for step in range(1, len(STEPS) + 1)}
     spellings = {value: vocabulary.spellings(value) for pool in pools.values() for value in pool}
     usable = [index for index, found in enumerate(values) if found]
-    problems = [study.problems[index] for index in usable]
 
-    def batch(rows: list[int]) -> list[Row]:
-        trials = []
-        every = loop.unembed(study.model.network, study.slots([problems[row] for row in rows])).cpu().numpy()
-        for row, logits in zip(rows, every, strict=True):
-            index = usable[row]
+    def batch(rows: list[int]) -> Trials:
+        indices = [usable[row] for row in rows]
+        every = materials.looped.unembed(materials.slots([problems[index] for index in indices])).cpu()
+        for index, logits in zip(indices, every, strict=True):
             for step, value in values[index].items():
-                wrong = wrong_values(problems[row], pools[step], generator(study.settings.seed, "wrong", index, step))
-                found = ranks(logits, np.array([spellings[number] for number in (value, *wrong)]))
-                trials.append(
-                    {"kind": "readout", "problem": index, "step": step, "value": value}
-                    | {"all_three": len(values[index]) == len(STEPS)}
-                    | {"ranks": found[:, 0].tolist(), "wrong_ranks": found[:, 1:].tolist()}
-                )
-        return trials
+                wrong = wrong_values(problems[index], pools[step], generator(seed, "wrong", index, step))
+                found = value_ranks(logits, torch.tensor([spellings[number] for number in (value, *wrong)]))
+                all_three = len(values[index]) == len(STEPS)
+                yield Readout(index, step, value, all_three, found[:, 0].tolist(), found[:, 1:].tolist())
 
-    return study.in_batches(run, "trace", problems, batch, copies=1)
+    return materials.in_batches(run, "trace", [problems[index] for index in usable], batch, copies=1)
 
 
 def analyse(trials: list[Row]) -> Report:
@@ -112,16 +119,8 @@ def _medians(trials: list[Row]) -> list[Row]:
     for slot, found in enumerate(zip(*(trial["ranks"] for trial in trials), strict=True), 1):
         wrong = [rank for trial in trials for rank in trial["wrong_ranks"][slot - 1]]
         low, high = bootstrap(found, np.median)
-        rows.append(
-            {
-                "slot": slot,
-                "problems": len(found),
-                "median_rank": float(np.median(found)),
-                "low": low,
-                "high": high,
-            }
-            | {"wrong_median_rank": float(np.median(wrong)) if wrong else None}
-        )
+        row = {"slot": slot, "problems": len(found), "median_rank": float(np.median(found)), "low": low, "high": high}
+        rows.append(row | {"wrong_median_rank": float(np.median(wrong)) if wrong else None})
     return rows
 
 
@@ -129,11 +128,7 @@ def _sentence(row: Row) -> str:
     name = STEPS[row["step"] - 1]
     if not row["problems"]:
         return f"No {name} value is eligible."
-    wrong = (
-        "no wrong value to compare"
-        if row["wrong_median_rank"] is None
-        else f"wrong values {row['wrong_median_rank']:g}"
-    )
+    wrong = f"wrong values {row['wrong_median_rank']:g}" if row["wrong_median_rank"] else "no wrong value to compare"
     return (
         f"The {name} value ranks best at slot {row['slot']} (median {row['median_rank']:g}, {wrong}; "
         f"{row['problems']} problems)."

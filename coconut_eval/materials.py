@@ -1,7 +1,7 @@
-"""What the experiments of one run share: the model, the problems, the lenses, and resumable batches."""
+"""What the experiments of one run share: the model, the problems and pairs, the lenses, and resumable batches."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -10,21 +10,28 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from tqdm import tqdm
 
-from coconut_eval import lens_fits, loop, stories
+from coconut_eval import lens_fits, loop, minimal_pairs, stories
+from coconut_eval.interchange import PairRuns, slots_of
 from coconut_eval.jacobians import Jacobians, check_jacobians
+from coconut_eval.looped import PaddedCoconut
 from coconut_eval.model import Coconut
-from coconut_eval.pairs import Clean, Pair, run_clean
+from coconut_eval.pairs import ProblemPair, sum_pairs
 from coconut_eval.problems import Problem, distinct, read_problems
 from coconut_eval.settings import MAX_PROBLEMS, EvaluationSettings
+from coconut_eval.tokens import ANSWER_MARK
 from rlt.causal.checks import check_disjoint
 from rlt.causal.lenses import LensFit
+from rlt.data.pair_files import read_pairs
+from rlt.engine.pairs import Pair, check_splits, thin_out
+from rlt.engine.rollouts import Rollout
+from rlt.mechanism.bench import Trials
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
 from rlt.runs.run import Run
 
 
 @dataclass(frozen=True)
-class Study:
+class Materials:
     """The inputs of a run. Each is read once, and only if an experiment asks for it."""
 
     model: Coconut
@@ -33,6 +40,10 @@ class Study:
     @cached_property
     def weights(self) -> str:
         return self.model.fingerprint()
+
+    @cached_property
+    def looped(self) -> PaddedCoconut:
+        return PaddedCoconut(self.model, self.settings.max_new_tokens)
 
     @cached_property
     def rows(self) -> list[Problem]:
@@ -55,6 +66,35 @@ class Study:
     def repeats(self) -> int:
         """The rows of the user's file that repeat an earlier question, and so are left out."""
         return len(self.rows) - len(self.problems) if self.settings.data else 0
+
+    @cached_property
+    def variations(self) -> list[minimal_pairs.Variation]:
+        """What changing one number makes of each of the user's problems, if the run takes its pairs from those."""
+        settings = self.settings
+        if not (settings.data and settings.takes_pairs):
+            return []
+        return [minimal_pairs.vary(problem, settings.seed) for problem in self.problems]
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        """Of every split: those of `prompts`, those made from `data`, or generated ones."""
+        settings = self.settings
+        if settings.prompts:
+            return read_pairs(settings.prompts)
+        if not settings.data:
+            return sum_pairs(settings.pairs, settings.seed, same_labels=settings.experiment == "subspace")
+        if pairs := minimal_pairs.pairs_of(self.variations):
+            return pairs
+        results = minimal_pairs.in_words([variation.result for variation in self.variations])
+        raise ValueError(f"{settings.data} gives no pair. {results} Pairs of your own go in prompts=FILE.")
+
+    @cached_property
+    def own_test_pairs(self) -> list[ProblemPair]:
+        """Those of a file on which the engine's experiments report too."""
+        check_splits(self.pairs)
+        if tests := [pair for pair in thin_out(self.pairs, self.settings.pairs) if pair.split == "test"]:
+            return list(map(ProblemPair.of, tests))
+        raise ValueError("No pair is in the test split, and results are reported on those.")
 
     @cached_property
     def lens_problems(self) -> dict[str, list[Problem]]:
@@ -103,11 +143,11 @@ class Study:
     def lenses(self, run: Run) -> tuple[dict[str, Jacobians], list[Row]]:
         """Each lens's mean Jacobians, and the trials of their fit. A second call finds the fit done."""
         first = self.prompts(self.lens_problems["task"])[0]
-        trials = run.stage("jacobian-checks", partial(check_jacobians, self.model, first, self.settings.seed))
+        trials = run.stage("jacobian-checks", partial(check_jacobians, self.looped, first, self.settings.seed))
         means = {}
         for name, problems in self.lens_problems.items():
             start = self.lens_starts[name]
-            mean, record = lens_fits.grow(self.model, name, self.prompts(problems), start, self.settings.lens, run)
+            mean, record = lens_fits.grow(self.looped, name, self.prompts(problems), start, self.settings.lens, run)
             means[name] = mean.to(self.model.network.device)
             trials += record
         return means, trials
@@ -115,31 +155,31 @@ class Study:
     def prompts(self, problems: Sequence[Problem]) -> list[list[int]]:
         return self.model.prompts(problems, self.settings.max_new_tokens)
 
-    def clean(self, problems: Sequence[Problem]) -> Clean:
-        return run_clean(self.model, self.prompts(problems), self.settings.max_new_tokens)
+    def require_room(self, pairs: Iterable[ProblemPair]) -> None:
+        """Refuse a pair that the model cannot read, or whose answers it could not write whole."""
+        for problem in (problem for pair in pairs for problem in (pair.recipient, pair.donor)):
+            self.prompts([problem])
+            needed = len(self.model.vocabulary.encode(f"{ANSWER_MARK} {problem.answer}", problem.origin))
+            if needed > self.settings.max_new_tokens:
+                raise ValueError(f"{problem.origin}: its answer needs max_new_tokens={needed} or more.")
 
-    def clean_pairs(self, pairs: Sequence[Pair]) -> tuple[Clean, Clean, list[bool]]:
-        """The recipients' runs, the donors', and which pairs are jointly correct."""
-        recipient = self.clean([pair.recipient.problem for pair in pairs])
-        donor = self.clean([pair.donor.problem for pair in pairs])
-        recipient.require_aligned(donor)
-        return recipient, donor, list(map(Pair.solved, pairs, recipient.solutions, donor.solutions))
+    def rollout(self, problems: Sequence[Problem]) -> Rollout:
+        return self.looped.rollout(self.prompts(problems))
+
+    def pair_runs(self, pairs: Sequence[ProblemPair]) -> PairRuns:
+        recipients, donors = [pair.recipient for pair in pairs], [pair.donor for pair in pairs]
+        return PairRuns(pairs, self.rollout(recipients), self.rollout(donors))
 
     def slots(self, problems: Sequence[Problem]) -> loop.Slots:
         """The clean feedback vectors, with no answer decoded."""
         network, prompts = self.model.network, self.prompts(problems)
         slots = torch.empty(len(prompts), self.model.latents, network.config.n_embd, device=network.device)
         for rows in self.model.batches(prompts):
-            slots[rows] = loop.think(network, loop.read(network, [prompts[row] for row in rows]), self.model.latents)[1]
+            slots[rows] = slots_of(self.looped.rollout([prompts[row] for row in rows]))
         return slots
 
     def in_batches(
-        self,
-        run: Run,
-        name: str,
-        problems: Sequence[Problem],
-        measure: Callable[[list[int]], list[Row]],
-        copies: int,
+        self, run: Run, name: str, problems: Sequence[Problem], measure: Callable[[list[int]], Trials], copies: int
     ) -> list[Row]:
         """`measure(indices)` for each batch, as a stage of its own. It may hold `copies` question caches."""
         batches = tqdm(list(self.model.batches(self.prompts(problems), copies)), name, delay=5, mininterval=5)

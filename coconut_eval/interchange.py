@@ -1,0 +1,79 @@
+"""What the study's interventions share: slots as the engine's sites, and a batch of pairs with its clean runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from coconut_eval.loop import Slots
+from coconut_eval.pairs import ProblemPair
+from rlt.causal.checks import check_same
+from rlt.engine.answers import same_answer, whose
+from rlt.engine.arms import Site, Write
+from rlt.engine.rollouts import Rollout, run_arm
+from rlt.runs.files import Row
+from rlt.runs.trials import PairId, Record, Trial
+
+
+def slot_site(slot: int) -> Site:
+    """Slots count from 1, and steps from 0."""
+    return Site("feedback", slot - 1)
+
+
+def slots_of(run: Rollout) -> Slots:
+    """The vectors that a run feeds back."""
+    return torch.stack([run.state(step).feedback for step in range(run.steps)], 1)
+
+
+def replayed(run: Rollout, slots: Slots) -> Rollout:
+    """The run's question, followed by these vectors."""
+    return run_arm(run, [Write(slot_site(slot), vector) for slot, vector in enumerate(slots.unbind(1), 1)])
+
+
+def answers_of(run: Rollout) -> list[str]:
+    return run.finish(run.model.write_answers)
+
+
+def check_reproduces(name: str, run: Rollout, expected: Rollout) -> Row:
+    found, wanted = run.state().feedback, expected.state().feedback
+    return check_same(f"{name} (after the last latent)", found, wanted, run.model.dtype)
+
+
+@dataclass(frozen=True)
+class Solved(Trial):
+    """A pair's clean runs, on which the capability gate is judged."""
+
+    kind = "solved"
+    id: PairId
+    recipient: str
+    donor: str
+    recipient_correct: bool
+    donor_correct: bool
+
+
+@dataclass(frozen=True)
+class Outcome(Record):
+    id: PairId
+    answer: str
+    outcome: str
+
+
+class PairRuns:
+    """Row i of both runs belongs to `pairs[i]`. A row whose pair is None gives no trial."""
+
+    def __init__(self, pairs: Sequence[ProblemPair | None], recipient: Rollout, donor: Rollout) -> None:
+        self.recipient, self.donor = recipient, donor
+        self.pairs = {row: pair for row, pair in enumerate(pairs) if pair}
+        self.solved = []
+        own, other = answers_of(recipient), answers_of(donor)
+        for row, pair in self.pairs.items():
+            correct = same_answer(own[row], pair.recipient.answer), same_answer(other[row], pair.donor.answer)
+            pair_id = PairId(pair.name, all(correct), pair.group)
+            self.solved.append(Solved(pair_id, pair.recipient.question, pair.donor.question, *correct))
+
+    def outcomes(self, run: Rollout) -> list[Outcome]:
+        answers = answers_of(run)
+        return [
+            Outcome(solved.id, answers[row], whose(answers[row], pair.answers))
+            for (row, pair), solved in zip(self.pairs.items(), self.solved, strict=True)
+        ]
