@@ -142,7 +142,9 @@ def _neighbours(number: int) -> list[int]:
     """Those of as many digits and about as round, within a factor of two."""
     unit = 10 ** (len(str(number)) - len(str(number).rstrip("0")))
     near = {number + move * size for move in range(-REACH, REACH + 1) for size in (unit, max(1, unit // 10))}
-    return [new for new in sorted(near - {number}) if len(str(new)) == len(str(number)) and number < 2 * new < 4 * number]
+    return [
+        new for new in sorted(near - {number}) if len(str(new)) == len(str(number)) and number < 2 * new < 4 * number
+    ]
 
 
 def _recomputed(working: Working, old: Fraction, new: Fraction) -> Working | None:

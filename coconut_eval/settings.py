@@ -152,7 +152,9 @@ class EvaluationSettings(RunSettings):
 
     @model_validator(mode="after")
     def _options_are_used(self) -> Self:
-        used = {option for name in self.presets for option in PRESET_OPTIONS[name]} or {*ENGINE_OPTIONS[self.experiment]}
+        used = {option for name in self.presets for option in PRESET_OPTIONS[name]} or {
+            *ENGINE_OPTIONS[self.experiment]
+        }
         if not self.takes_pairs:
             used.discard("prompts")
         defaults = EvaluationSettings.model_construct()
@@ -165,7 +167,9 @@ class EvaluationSettings(RunSettings):
                     if option in options
                 ]
                 given = " with prompts=" if self.prompts and not self.presets else ""
-                raise ValueError(f"experiment={self.experiment}{given} does not use {option}, which is for {', '.join(users)}")
+                raise ValueError(
+                    f"experiment={self.experiment}{given} does not use {option}, which is for {', '.join(users)}"
+                )
         return self
 
 

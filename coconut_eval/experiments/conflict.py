@@ -56,7 +56,9 @@ def measure(materials: Materials, run: Run) -> Trials:
     settings = materials.settings
     if settings.takes_pairs and (settings.prompts or settings.data):
         pairs = materials.own_test_pairs
-        used = f"These are {len(pairs)} of the {len(materials.pairs)} pairs: the test split, up to pairs={settings.pairs}."
+        used = (
+            f"These are {len(pairs)} of the {len(materials.pairs)} pairs: the test split, up to pairs={settings.pairs}."
+        )
         trials: list[Trial] = [Note(used)]
     else:
         pairs, trials = [pair.problems for pair in conflict_pairs("test", settings.pairs, settings.seed)], []

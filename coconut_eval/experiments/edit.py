@@ -132,12 +132,7 @@ def analyse(trials: list[Row]) -> Report:
         text += (
             f" Validation saw no hybrid answer for {', '.join(blind)}, so there the weakest edit of slot 1 was tested."
         )
-    tables = {
-        "edits": table,
-        "edit_differences": differences,
-        "edit_choices": chosen,
-        "edit_validation": search
-    }
+    tables = {"edits": table, "edit_differences": differences, "edit_choices": chosen, "edit_validation": search}
     sections = [Section("Editing the sum", text, {"edit": figures.outcome_bars(select(table, subset=subset))}, tables)]
     for about in select(trials, kind="lenses"):
         sections.append(stability_section(trials, about["from_file"]))

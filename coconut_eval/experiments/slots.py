@@ -124,7 +124,9 @@ def measure(materials: Materials, run: Run) -> Trials:
                 pairs = [pair_for(row, told[row], value, kind, seed) for row in rows]
                 # A recipient without a donor stands in for one, to keep its row of the batch.
                 donors = [(pair.donor if pair else told[row]).problem for pair, row in zip(pairs, rows, strict=True)]
-                runs = PairRuns([pair.problems if pair else None for pair in pairs], recipient, materials.rollout(donors))
+                runs = PairRuns(
+                    [pair.problems if pair else None for pair in pairs], recipient, materials.rollout(donors)
+                )
                 yield from runs.solved
                 yield from (Operands(value, kind, pair.number, *_operands(pair, value)) for pair in pairs if pair)
                 for first, last, changed in swaps(recipient, runs.donor):

@@ -63,7 +63,9 @@ def wrong_values(problem: Problem, pool: Counter[str], rng: np.random.Generator)
     return rng.choice(allowed, WRONG_VALUES, p=counts / counts.sum()).tolist() if allowed else []
 
 
-def value_ranks(logits: Float[Tensor, "slots vocab"], spellings: Int[Tensor, "values 2"]) -> Int[Tensor, "slots values"]:
+def value_ranks(
+    logits: Float[Tensor, "slots vocab"], spellings: Int[Tensor, "values 2"]
+) -> Int[Tensor, "slots values"]:
     """Those of each value's likelier spelling."""
     likelier = spellings[torch.arange(len(spellings)), logits[:, spellings].argmax(-1)]
     return ranks(logits, likelier)
