@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+SMALL_MATRIX = 2**16  # entries; below this, a derivative through Python costs more than its product
+
 
 class _ByConstant(torch.autograd.Function):
     """`rows @ matrix + bias`, differentiable in `rows` alone.
@@ -49,6 +51,7 @@ def multiply(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor
     """`rows @ matrix + bias`."""
     if not torch.is_grad_enabled():
         return _multiply(rows, matrix, bias)
-    if matrix.requires_grad or (bias is not None and bias.requires_grad):
+    is_small = matrix.dim() == 2 and matrix.numel() < SMALL_MATRIX
+    if is_small or matrix.requires_grad or (bias is not None and bias.requires_grad):
         return rows @ matrix if bias is None else torch.nn.functional.linear(rows, matrix.T, bias)
     return _ByConstant.apply(rows, matrix, bias)

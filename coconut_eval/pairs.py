@@ -90,6 +90,8 @@ def sum_pairs(tests: int, seed: int, same_labels: bool = False) -> list[Pair]:
             kind, donors = "multiplier", [(a, b, c) for a, b, c in triples if a + b == total and c != story.c]
             if not (same_labels and number % 2 and donors):
                 kind, donors = "sum", [(a, b, c) for a, b, c in triples if a + b != total and c == story.c]
+            if not donors:  # validation has few triples of some multipliers
+                continue
             donor = Story(story.wording, *random.Random(f"{seed} {split} {kind} {number}").choice(donors))
             own, other = story.problem, donor.problem
             labels = str(total), str(donor.values[0])
