@@ -15,8 +15,9 @@ import torch
 from scipy import stats
 
 from benchmarks.timing import best_of, matmul_rate
-from coconut_eval import jacobians, loop
+from coconut_eval import jacobians
 from coconut_eval.checkpoints import load_base
+from coconut_eval.looped import PaddedCoconut
 from coconut_eval.model import Coconut
 from coconut_eval.problems import read_problems
 from coconut_eval.sources import GPT2
@@ -62,7 +63,7 @@ def solve_serially(model: Coconut, questions: list[str]) -> None:
 def serial_jacobian_rows(model: Coconut, prompt: list[int]) -> None:
     """One backward pass for each row, through the same cached loop."""
     nudges = torch.zeros(1, model.latents, model.network.config.n_embd, requires_grad=True)
-    target = jacobians.answer_target(model, loop.read(model.network, [prompt]), nudges)
+    target = jacobians.answer_target(PaddedCoconut(model).rollout([prompt]), nudges)
     for row in range(SERIAL_ROWS):
         torch.autograd.grad(target[0, row], nudges, retain_graph=True)
 
@@ -90,7 +91,7 @@ def measure(model: Coconut | None = None, questions: list[str] | None = None) ->
     for count in (1, 10):
         start = time.perf_counter()  # no warm-up: a prompt takes seconds
         for prompt in prompts[:count]:
-            jacobians.jacobians(model, prompt)
+            jacobians.jacobians(PaddedCoconut(model), prompt)
         seconds = time.perf_counter() - start
         rows.append(
             {"case": "coconut lens", "size": f"{count} prompt{'s' * (count > 1)}", "seconds": seconds}

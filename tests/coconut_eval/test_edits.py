@@ -78,7 +78,8 @@ def test_both_ways_agree_on_a_trainable_bias_beside_frozen_weights(network):
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-4 * gradients[1].abs().max())
 
 
-def test_the_product_has_the_derivatives_and_batching_of_torch():
+def test_the_product_has_the_derivatives_and_batching_of_torch(monkeypatch):
+    monkeypatch.setattr("coconut_eval.matmul.SMALL_MATRIX", 0)
     torch.manual_seed(0)
     rows, matrices = torch.randn(2, 3), torch.randn(4, 3, 5)
     torch.testing.assert_close(torch.vmap(multiply, (None, 0))(rows, matrices), rows @ matrices)

@@ -11,30 +11,36 @@ import coconut_eval
 from coconut_eval import jacobians, loop, stories
 from coconut_eval.evaluation import analyse
 from coconut_eval.experiments import accuracy, conflict, edit, slots, trace
+from coconut_eval.experiments.gate import gated
+from coconut_eval.interchange import slots_of
+from coconut_eval.materials import Materials
 from coconut_eval.pairs import conflict_pairs
 from coconut_eval.problems import Problem
 from coconut_eval.settings import EvaluationSettings
-from coconut_eval.study import Study
 from rlt.runs.files import read_rows
-from rlt.runs.results import select
+from rlt.runs.results import Report, Section, select
 from rlt.runs.run import Run
 
-QUICK = {"pairs": 12, "lens": {"first": 2, "most": 4}, "edit": {"validation_pairs": 4, "strengths": [1.0]}}
-PAIRS = conflict_pairs("test", 3, seed=0)
+LENS = {"first": 2, "most": 4}
+QUICK = {"pairs": 12, "lens": LENS, "edit": {"validation_pairs": 4, "strengths": [1.0]}}
+STORIES = conflict_pairs("test", 3, seed=0)
+# The last donor is longer than its recipient.
+PAIRS = [pair.problems for pair in STORIES]
+PAIRS[2] = replace(PAIRS[2], donor=stories.stories("test", 1, 0, steps=3)[0].problem)
 
 
 def run(folder, experiment, **options):
-    return coconut_eval.run(experiment, out=str(folder), logger="none", **QUICK | options)
+    return coconut_eval.run(experiment, out=str(folder), logger="none", **options)
 
 
 @pytest.fixture(scope="module")
-def study(tiny):
-    return Study(tiny, EvaluationSettings(max_new_tokens=2))
+def materials(tiny):
+    return Materials(tiny, EvaluationSettings(max_new_tokens=2))
 
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("whole"), "all")
+    return run(tmp_path_factory.mktemp("whole"), "all", **QUICK)
 
 
 def test_the_shipped_model_meets_its_targets(tmp_path):
@@ -72,23 +78,38 @@ def test_edits_are_tested_where_validation_chose(whole):
 
 def test_an_edit_run_reuses_an_earlier_runs_lenses(whole, tmp_path, monkeypatch):
     monkeypatch.delattr("coconut_eval.lens_fits.jacobians")
-    again = run(tmp_path, "edit", lens=QUICK["lens"] | {"fits": [str(whole.folder)]})
+    again = run(tmp_path, "edit", **QUICK | {"lens": LENS | {"fits": [str(whole.folder)]}})
     assert again.tables["edits"] == whole.tables["edits"]
 
 
-def test_with_no_solved_pair_every_report_says_so(whole):
-    trials = [row | {"jointly_correct": False} if "jointly_correct" in row else row for row in whole.trials]
-    report = analyse(trials)
-    assert "No pair qualifies" in report.finding
-    assert sum(section.text.startswith("No pair qualifies") for section in report.sections) == 3
+def test_with_no_solved_pair_every_intervention_fails_the_gate_and_keeps_its_tables(whole):
+    wrong = {"jointly_correct": False, "donor_correct": False}
+    report = analyse([row | wrong if "jointly_correct" in row else row for row in whole.trials])
+    assert whole.summary["passed_gate"] and not report.summary["passed_gate"]
+    assert (
+        "fails the capability gate of 95.0%: it solves 12/24" in report.finding and "slots give" not in report.finding
+    )
+    assert sum("fails the capability gate" in section.text for section in report.sections) == 3
+    assert select(report.tables["interventions"], subset="all") == select(whole.tables["interventions"], subset="all")
     assert all(row["rate"] is None for row in select(report.tables["interventions"], subset="jointly_correct"))
 
 
+@pytest.mark.parametrize(("gate", "slot"), [(0.75, 2), (0.76, None)])
+def test_the_gate_counts_prompts_and_withholds_the_used_slot(gate, slot):
+    solved = [
+        {"kind": "solved", "pair": pair, "recipient": f"r{pair}", "donor": f"d{pair}", "jointly_correct": bool(pair)}
+        | {"recipient_correct": True, "donor_correct": bool(pair)}
+        for pair in (0, 1)
+    ]
+    report = gated(Report("swaps", "Slot 2 is used.", {"sum_used_slot": 2}, [Section("Swaps", "")]), solved, gate)
+    assert (report.summary["sum_used_slot"], "Slot 2" in report.finding) == (slot, bool(slot))
+
+
 @pytest.mark.parametrize("channels", [("feedback",), ("question_kv",), ("answer_question",)])
-def test_each_arm_equals_a_plain_forward_pass(tiny, study, plain, channels):
-    state, _ = conflict.interchange(tiny, *study.clean_pairs(PAIRS)[:2], channels)
+def test_each_arm_equals_a_plain_forward_pass(tiny, materials, plain, channels):
+    state = conflict.arm_run(materials.pair_runs(PAIRS), channels).state()
     for row, pair in enumerate(PAIRS):
-        own, other = (tiny.vocabulary.prompt(story.problem.question) for story in (pair.recipient, pair.donor))
+        own, other = (tiny.vocabulary.prompt(problem.question) for problem in (pair.recipient, pair.donor))
         first = plain(tiny, own)[0][0]
         vectors, question = {
             "feedback": (plain(tiny, other)[0], own),
@@ -99,49 +120,49 @@ def test_each_arm_equals_a_plain_forward_pass(tiny, study, plain, channels):
             "answer_question": (plain(tiny, own)[0], other),
         }[channels[0]]
         _, outputs = plain(tiny, question, lambda slot, _, vectors=vectors: vectors[slot - 1])
-        assert_close(state.output[row], outputs[-1], atol=1e-4, rtol=1e-4)
+        assert_close(state.feedback[row], outputs[-1], atol=1e-4, rtol=1e-4)
 
 
-def test_a_broken_control_stops_the_run(study, tmp_path, monkeypatch):
-    true = conflict.interchange
-    monkeypatch.setattr(conflict, "interchange", lambda model, own, other, arm: true(model, other, own, arm))
+def test_a_broken_control_stops_the_run(materials, tmp_path, monkeypatch):
+    true = conflict.replayed
+    monkeypatch.setattr(conflict, "replayed", lambda run, slots: true(run, slots.roll(1, 1)))
     with pytest.raises(ValueError, match="identity changes nothing"):
-        conflict.measure(study, Run(tmp_path, {}))
+        conflict.measure(materials, Run(tmp_path, {}))
 
 
-@pytest.mark.parametrize(("first", "last"), [(1, 1), (2, 2), (1, 2), (2, 3)])
-def test_a_swapped_run_equals_a_plain_forward_pass(tiny, study, plain, first, last):
-    recipient, donor, _ = study.clean_pairs(PAIRS)
-    state, _ = slots.swap(study, recipient, donor, first, last)
-    prompt = tiny.vocabulary.prompt(PAIRS[1].recipient.problem.question)
-    _, outputs = plain(tiny, prompt, lambda slot, own: donor.slots[1, slot - 1] if first <= slot <= last else own)
-    assert_close(state.output[1], outputs[-1], atol=1e-4, rtol=1e-4)
+def test_every_swapped_run_equals_a_plain_forward_pass(tiny, materials, plain):
+    runs = materials.pair_runs(PAIRS)
+    own, other = (tiny.vocabulary.prompt(problem.question) for problem in (PAIRS[1].recipient, PAIRS[1].donor))
+    given, found = plain(tiny, other)[0], list(slots.swaps(runs.recipient, runs.donor))
+    assert [(first, last) for first, last, _ in found] == [(1, 1), (1, 2), (1, 3), (2, 2), (2, 3), (3, 3)]
+    for first, last, swapped in found:
+        span = range(first, last + 1)
+        _, outputs = plain(tiny, own, lambda slot, vector, span=span: given[slot - 1] if slot in span else vector)
+        assert_close(swapped.state().feedback[1], outputs[-1], atol=1e-4, rtol=1e-4)
 
 
-def test_a_j_edit_is_the_steepest_way_to_the_donors_sum(tiny, study):
-    pair, vocabulary = PAIRS[0], tiny.vocabulary
-    clean, prompt = study.clean([pair.recipient.problem]), vocabulary.prompt(pair.recipient.problem.question)
-    own = jacobians.jacobians(tiny, prompt)
-    found = edit.directions(study, {"native": own, "task": -own}, [pair], clean)
+def test_a_j_edit_is_the_steepest_way_to_the_donors_sum(tiny, materials, plain):
+    pair, vocabulary = STORIES[0], tiny.vocabulary
+    clean, prompt = materials.rollout([pair.recipient.problem]), vocabulary.prompt(pair.recipient.problem.question)
+    own, fed = jacobians.jacobians(materials.looped, prompt), slots_of(clean)
+    found = edit.moves(materials, {"native": own, "task": -own}, [pair], fed)
     for arm, to, step in (("native_jacobian", pair.donor, 0), ("final_answer", pair.hybrid, -1)):
-        nudges = torch.zeros(1, 3, 16, requires_grad=True)
-        logits = tiny.network.lm_head(jacobians.answer_target(tiny, clean.states[0], nudges))[0]
+        nudges = torch.zeros(3, 16, requires_grad=True)
+        _, outputs = plain(tiny, prompt, lambda slot, one, by=nudges: one + by[slot - 1], materials.looped.closing)
+        logits = tiny.network.lm_head(outputs[-1])
         (logits[vocabulary[str(to.values[step])]] - logits[vocabulary[str(pair.recipient.values[step])]]).backward()
-        assert_close(found[arm], torch.nn.functional.normalize(nudges.grad, dim=-1), atol=1e-4, rtol=1e-3)
-    _, fed = edit.edited(study, clean, found["embedding"], slot=2, strength=0.5)
-    assert_close(fed[0, 0] - clean.slots[0, 1], 0.5 * clean.slots[0, 1].norm() * found["embedding"][0, 1])
+        expected = torch.nn.functional.normalize(nudges.grad, dim=-1) * fed.norm(dim=-1, keepdim=True)
+        assert_close(found[arm], expected, atol=1e-3, rtol=1e-3)
+    edited = slots_of(edit.edited(clean, found["embedding"], slot=2, strength=0.5))
+    assert_close(edited[0, :2] - fed[0, :2], torch.stack([torch.zeros(16), 0.5 * found["embedding"][0, 1]]))
 
 
 def test_the_mean_leaves_out_a_problems_own_slots(tiny, tmp_path, monkeypatch):
-    study, replayed = Study(tiny, EvaluationSettings(pairs=1, max_new_tokens=1)), []
-    monkeypatch.setattr(
-        type(tiny),
-        "replay",
-        lambda _, state, given, n: replayed.append(given) or tiny.answer(state, given, n),
-    )
-    accuracy.measure(study, Run(tmp_path, {}))
+    materials, replayed = Materials(tiny, EvaluationSettings(pairs=1, max_new_tokens=1)), []
+    monkeypatch.setattr(accuracy, "replayed", lambda run, given: replayed.append(given) or run)
+    accuracy.measure(materials, Run(tmp_path, {}))
     mean, noise = replayed  # of the longer problem, then the shorter
-    assert_close(mean, study.slots(study.problems), atol=1e-4, rtol=1e-4)
+    assert_close(mean, materials.slots(materials.problems), atol=1e-4, rtol=1e-4)
     assert_close(noise.norm(dim=-1), mean.flip(0).norm(dim=-1))
 
 
@@ -187,9 +208,9 @@ def test_eligibility_follows_the_studys_rule(small):
 
 
 def test_a_rank_is_that_of_the_better_spelling():
-    logits = np.array([[0.0, 5.0, 3.0, 4.0], [9.0, 1.0, 2.0, 3.0]])
-    assert trace.ranks(logits, np.array([[0, 2], [1, 1]])).tolist() == [[3, 1], [1, 4]]
-    assert trace.ranks(np.zeros((1, 4)), np.array([[1, 1]])).tolist() == [[4]]
+    logits = torch.tensor([[0.0, 5.0, 3.0, 4.0], [9.0, 1.0, 2.0, 3.0]])
+    assert trace.value_ranks(logits, torch.tensor([[0, 2], [1, 1]])).tolist() == [[3, 1], [1, 4]]
+    assert trace.value_ranks(torch.zeros(1, 4), torch.tensor([[1, 1]])).tolist() == [[4]]
 
 
 def test_the_trace_reads_slots_without_a_second_norm(whole, small):
@@ -223,7 +244,19 @@ def test_a_users_file_is_scored_as_numbers_and_traced(tmp_path):
     ("options", "message"),
     [
         ({"pairs": 193}, "192"),
-        ({"experiment": "conflict", "data": "mine.txt"}, "generates its problems"),
+        ({"pairs": 193, "data": "mine.txt"}, "192"),
+        ({"experiment": "slots", "data": "mine.txt"}, "slots does not use data"),
+        ({"prompts": "mine.csv"}, "all does not use prompts"),
+        ({"experiment": "trace", "prompts": "mine.csv"}, "trace does not use prompts"),
+        ({"experiment": "conflict", "data": "mine.txt", "prompts": "mine.csv"}, "one of them"),
+        ({"experiment": "accuracy", "data": "mine.txt", "pairs": 8}, "use limit="),
+        ({"experiment": "lens", "data": "mine.txt", "limit": 8}, "does not use limit"),
+        ({"experiment": "lens", "prompts": "mine.csv", "lens": {"most": 64}}, "with prompts= does not use lens.most"),
+        ({"experiment": "lens", "lens": {"jacobian": False}}, "does not use lens.jacobian"),
+        ({"experiment": "conflict", "extra_arms": {"v": {"channels": ["later"]}}}, "is for swap, injection, state"),
+        ({"experiment": "swap", "arms": EvaluationSettings().arms | {"mine": []}}, "does not use arms"),
+        ({"experiment": "depth", "prompt": "Ann"}, "does not use prompt,"),
+        ({"arms": EvaluationSettings().arms | {"donor": ["feedback"]}}, "another name"),
         ({"lens": {"most": 8}}, "set both"),
         ({"lens": {"shards": 2}}, "experiment=lens"),
         ({"arms": {"identity": ["feedback"]}}, "is the study's"),
@@ -237,7 +270,7 @@ def test_impossible_options_are_refused(options, message):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_cuda_gives_the_cpus_answers(whole, tmp_path):
-    found = run(tmp_path, "all", device="cuda")
+    found = run(tmp_path, "all", device="cuda", **QUICK)
     assert found.tables["interventions"] == whole.tables["interventions"]
     assert found.summary["accuracy"] == whole.summary["accuracy"]
 
@@ -263,14 +296,14 @@ def test_the_best_slot_is_chosen_on_validation(whole):
     assert summary["best_direct_accuracy"] < max(row["rate"] for row in select(whole.tables["lens"], readout="direct"))
 
 
-def test_the_check_of_the_splits_reads_the_stories_that_are_used(study, monkeypatch):
-    assert study.check_splits()["error"] == 0
+def test_the_check_of_the_splits_reads_the_stories_that_are_used(materials, monkeypatch):
+    assert materials.check_splits()["error"] == 0
     told = stories.stories
     monkeypatch.setattr(stories, "stories", lambda split, count, seed: told("calibration", count, seed))
     with pytest.raises(ValueError, match="share nothing"):
-        study.check_splits()
+        materials.check_splits()
 
 
 def test_a_lens_is_fitted_in_inference_mode(whole, tmp_path):
     with torch.inference_mode():
-        assert run(tmp_path, "lens").tables["lens"] == whole.tables["lens"]
+        assert run(tmp_path, "lens", pairs=12, lens=LENS).tables["lens"] == whole.tables["lens"]

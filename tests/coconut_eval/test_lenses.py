@@ -5,9 +5,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from coconut_eval import jacobians, lens_fits
+from coconut_eval import jacobians, lens_fits, matmul
+from coconut_eval.looped import LoopedCoconut, PaddedCoconut
 from coconut_eval.settings import LensSettings
-from coconut_eval.tokens import END
+from coconut_eval.tokens import END, START
+from rlt.mechanism.bench import Bench
+from rlt.mechanism.jacobians import summed
 from rlt.runs.run import Run
 
 PROMPTS = [[number + 1, 5, 9, number + 20][: 2 + number % 3] for number in range(8)]
@@ -16,10 +19,12 @@ PROMPTS = [[number + 1, 5, 9, number + 20][: 2 + number % 3] for number in range
 def fit(model, folder, fits=(), weights="ours", **options):
     start = lens_fits.merged_halves(model, "task", weights, "recipe", map(str, fits))
     settings = LensSettings(**{"first": 2, "most": 8, "tolerance": 0} | options)
-    return lens_fits.grow(model, "task", PROMPTS[: settings.most], start, settings, Run(folder, {}))
+    return lens_fits.grow(PaddedCoconut(model), "task", PROMPTS[: settings.most], start, settings, Run(folder, {}))
 
 
-def test_jacobians_are_total_derivatives_of_the_plain_model(tiny, plain, monkeypatch):
+@pytest.mark.parametrize("small_matrix", [0, matmul.SMALL_MATRIX])
+def test_jacobians_are_total_derivatives_of_the_plain_model(tiny, plain, monkeypatch, small_matrix):
+    monkeypatch.setattr(matmul, "SMALL_MATRIX", small_matrix)
     monkeypatch.setattr(jacobians, "ROWS_AT_ONCE", 5)
     double = replace(tiny, network=copy.deepcopy(tiny.network).double())
     closing = [tiny.vocabulary[END], tiny.vocabulary["###"]]
@@ -28,21 +33,30 @@ def test_jacobians_are_total_derivatives_of_the_plain_model(tiny, plain, monkeyp
         return plain(double, PROMPTS[2], lambda slot, vector: vector + nudges[slot - 1], closing)[1][-1]
 
     expected = torch.autograd.functional.jacobian(target, torch.zeros(3, 16, dtype=torch.double))
-    assert_close(jacobians.jacobians(tiny, PROMPTS[2]), expected.transpose(0, 1).float(), atol=1e-4, rtol=1e-3)
+    assert_close(
+        jacobians.jacobians(PaddedCoconut(tiny), PROMPTS[2]), expected.transpose(0, 1).float(), atol=1e-4, rtol=1e-3
+    )
+
+
+def test_the_engines_jacobians_are_the_studys(tiny, tmp_path):
+    bench = Bench(LoopedCoconut(tiny), "tiny", Run(tmp_path, {}), 8, ["slot.1", "slot.2", "slot.3"])
+    prompts = [[*prompt, tiny.vocabulary[START]] for prompt in PROMPTS[:4]]
+    expected = sum(jacobians.jacobians(PaddedCoconut(tiny), prompt) for prompt in prompts)
+    assert_close(summed(bench, [(prompt, 0) for prompt in prompts], skip=1), expected, atol=1e-4, rtol=1e-3)
 
 
 def test_the_run_time_checks_pass_and_can_fail(tiny, monkeypatch):
-    assert all(row["error"] < 0.01 for row in jacobians.check_jacobians(tiny, PROMPTS[2], 0))
+    assert all(row["error"] < 0.01 for row in jacobians.check_jacobians(PaddedCoconut(tiny), PROMPTS[2], 0))
     true = jacobians.jacobians
     monkeypatch.setattr(jacobians, "jacobians", lambda *given: true(*given).mT)
     with pytest.raises(ValueError, match="serial"):
-        jacobians.check_jacobians(tiny, PROMPTS[2], 0)
+        jacobians.check_jacobians(PaddedCoconut(tiny), PROMPTS[2], 0)
 
 
 @pytest.mark.parametrize(("tolerance", "sizes"), [(0, [2, 4, 8]), (1e6, [2])])
 def test_a_fit_doubles_until_its_halves_agree(tiny, tmp_path, tolerance, sizes):
     mean, record = fit(tiny, tmp_path, tolerance=tolerance)
-    each = torch.stack([jacobians.jacobians(tiny, prompt) for prompt in PROMPTS[: sizes[-1]]])
+    each = torch.stack([jacobians.jacobians(PaddedCoconut(tiny), prompt) for prompt in PROMPTS[: sizes[-1]]])
     assert [row["prompts"] for row in record if row["slot"] == 1] == sizes
     assert_close(mean, each.mean(0))
     gap = (each[::2, -1].mean(0) - each[1::2, -1].mean(0)).norm() / mean[-1].norm()

@@ -29,7 +29,7 @@ def test_a_ragged_batch_matches_transformers_on_each_row(tiny, plain, prompts, l
 def test_a_step_leaves_its_state_untouched(tiny):
     state, _ = loop.think(tiny.network, loop.read(tiny.network, [[1, 2, 3], [4]]), 1)
     first = loop.think(tiny.network, state, 3)[1]
-    loop.think(tiny.network, state, 3, lambda slot, vector: -vector)
+    loop.think(tiny.network, state._replace(output=-state.output), 3)
     assert torch.equal(loop.think(tiny.network, state, 3)[1], first)
 
 

@@ -1,6 +1,7 @@
 import json
 import random
 import re
+from collections import Counter
 from decimal import Decimal
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coconut_eval import problems, stories
-from coconut_eval.pairs import conflict_pairs
+from coconut_eval.pairs import conflict_pairs, sum_pairs
 from coconut_eval.problems import read_problems
 from rlt.engine.answers import as_number
 
@@ -151,3 +152,21 @@ def test_donors_change_sum_and_multiplier_within_their_split(split):
         assert hybrid.values[-1] == (donor.a + donor.b) * own.c
         assert len({own.values[-1], donor.values[-1], hybrid.values[-1]}) == 3
     assert conflict_pairs(split, 5, seed=3) == pairs[:5] != conflict_pairs(split, 5, seed=4)
+
+
+@pytest.mark.parametrize("same_labels", [False, True])
+def test_the_engines_pairs_change_the_sum_or_the_multiplier_alone(same_labels):
+    def triple(question):
+        (addends,) = re.findall(r"(\d) (?:red and|small and|\w+ plus) (\d)", question)
+        (multiplier,) = (Counter(re.findall(r"\d", question)) - Counter(addends)).elements()
+        return (*map(int, addends), int(multiplier))
+
+    pairs = sum_pairs(40, 1, same_labels)
+    assert Counter(pair.split for pair in pairs)["test"] == 40
+    assert {pair.kind for pair in pairs} == ({"sum", "multiplier"} if same_labels else {"sum"})
+    for pair in pairs:
+        (a, b, c), (x, y, z) = triple(pair.recipient), triple(pair.donor)
+        assert {(a, b, c), (x, y, z)} <= set(stories.triples(pair.split))
+        assert (pair.recipient_label, pair.donor_label) == (str(a + b), str(x + y))
+        assert (pair.recipient_answer, pair.donor_answer) == (str((a + b) * c), str((x + y) * z))
+        assert (a + b == x + y, c == z) == (pair.kind == "multiplier", pair.kind == "sum")

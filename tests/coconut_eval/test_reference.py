@@ -48,7 +48,19 @@ def test_the_loop_matches_the_original_code(shared, checkpoint, together):
     assert [vocabulary.decode([token]) for token in vocabulary.spellings("18")] == ["18", " 18"]
 
 
-def test_a_model_that_solves_nothing_has_no_qualifying_pair(checkpoint, tmp_path):
+def test_a_model_that_solves_nothing_fails_the_gate(checkpoint, tmp_path):
     options = {"latents": 6, "pairs": 4, "max_new_tokens": 3, "logger": "none", "out": str(tmp_path)}
     results = coconut_eval.run("conflict", checkpoint=str(checkpoint), **options)
-    assert results.finding.startswith("No pair qualifies")
+    assert results.finding.startswith("The model fails the capability gate")
+
+
+def test_the_engine_runs_at_the_real_size_on_text_answers(checkpoint, tmp_path):
+    """Its controls hold against transformers' own pass, and answers that share their first tokens are told apart."""
+    facts = "Every wug is a dax. Every zup is a fep. Pia is a {}. Is Pia a dax or a fep?"
+    pair = {"recipient": facts.format("wug"), "recipient_answer": "Pia is a dax."}
+    pair |= {"donor": facts.format("zup"), "donor_answer": "Pia is a fep."}
+    (tmp_path / "pairs.jsonl").write_text(json.dumps(pair))
+    options = {"checkpoint": str(checkpoint), "latents": 2, "prompts": str(tmp_path / "pairs.jsonl"), "logger": "none"}
+    results = coconut_eval.run("depth", max_new_tokens=8, out=str(tmp_path / "run"), **options)
+    assert [row["pairs_read"] for row in results.tables["depth"] if row["subset"] == "all"] == [1, 1, 1]
+    assert any("its own forward pass" in row["check"] for row in results.tables["checks"])

@@ -134,6 +134,31 @@ def test_the_matched_run_has_the_comparisons_fields(tmp_path):
     assert [(row["arm"], row["step"], row["remaining"], row["total"]) for row in rows] == sites
 
 
+def test_the_matched_arms_equal_plain_passes_with_a_swapped_slot_or_cache(monkeypatch):
+    model, seen = registers._untrained(0), []
+    gpt = model.network.eval().transformer
+    monkeypatch.setattr(registers.PairRuns, "outcomes", lambda _, run: seen.append(run.state().feedback) or [])
+    pairs = registers.held_out_pairs(registers.TASK, 2, 8, 4, 0)
+    registers.disagree(model, {4: pairs})
+
+    def thought(programs, steps):
+        found = gpt(torch.tensor(model.prompts(registers.as_problems(programs), 1)), use_cache=True)
+        return onward(found.past_key_values, found.last_hidden_state[:, -1:], steps)
+
+    def onward(cache, slot, steps):
+        for _ in range(steps):
+            slot = gpt(None, cache, inputs_embeds=slot, use_cache=True).last_hidden_state
+        return cache, slot
+
+    with torch.no_grad():  # the first step for this prefix is 2
+        (donors, donors_slot), (cache, _) = thought(pairs.donor, 2), thought(pairs.recipient, 2)
+        assert_close(seen[0], onward(cache, donors_slot, 6)[1][:, 0])
+        cache, slot = thought(pairs.recipient, 2)
+        for own, other in zip(cache.layers, donors.layers, strict=True):
+            own.keys[:, :, :-2], own.values[:, :, :-2] = other.keys[:, :, :-2], other.values[:, :, :-2]
+        assert_close(seen[1], onward(cache, slot, 6)[1][:, 0])
+
+
 @pytest.mark.slow
 def test_two_processes_match_one_on_the_joined_batch(trained, tmp_path):
     shared = train(tmp_path, processes=2)
