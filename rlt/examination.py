@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rlt import checkpoint
 from rlt.data.pair_files import read_pairs
 from rlt.engine.conformance import check_model
@@ -27,7 +29,10 @@ def examine(model: Looped | checkpoint.Checkpoint, experiment: str = "all", **op
     if not isinstance(model, Looped | checkpoint.Checkpoint):
         raise ValueError(f"examine takes an rlt.Looped or an rlt.Checkpoint, not a {type(model).__name__}")
     name = getattr(model, "name", type(model).__name__)
-    return command(ExamineSettings.model_validate({"model": name, "experiment": experiment, **options}), model)
+    if torch.device(options.get("device", model.device)).type != model.device.type:
+        raise ValueError(f"the model is on {model.device}; move it to {options['device']} first")
+    given = {"model": name, "experiment": experiment, "device": str(model.device), **options}
+    return command(ExamineSettings.model_validate(given), model)
 
 
 def command(settings: ExamineSettings, own: Looped | checkpoint.Checkpoint | None = None) -> Results:

@@ -76,6 +76,8 @@ class Write:
     def __post_init__(self) -> None:
         if self.operation not in OPERATIONS:
             raise ValueError(f"an operation is one of {', '.join(OPERATIONS)}, not {self.operation!r}")
+        if self.operation in ("replace", "subspace") and (isinstance(self.amount, Tensor) or self.amount != 1):
+            raise ValueError(f"an amount goes with the operations `add` and `scale`, and not with `{self.operation}`")
         if (self.basis is None) == (self.operation == "subspace"):
             raise ValueError("a basis goes with the operation `subspace`, and with no other")
 

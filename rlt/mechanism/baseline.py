@@ -86,6 +86,7 @@ def _batch(bench: Bench, cases: list[Case]) -> Trials:
     middle = (len(readings) - 1) // 2
     if model.over == "tokens":  # the last step is the one that pairs of any length have in common
         middle = len(readings) - 2
+    step = -1 if model.over == "tokens" else readings[middle]
     controls = list(CLAIMS) if cases[0].aligned and possible and middle >= 0 else []
 
     def prepare(batch: list[Case]) -> Runner[str]:
@@ -111,9 +112,7 @@ def _batch(bench: Bench, cases: list[Case]) -> Trials:
         pair = replace(case.id, jointly_correct=all(correct))
         trials.append(CleanPair(pair, Texts.of(case.pair), recipient.text, donor.text, *correct))
         if case.pair.split == "test":
-            trials += [
-                Control(pair, bench.labels[middle], middle + 1, arm, answers[arm][row].outcome) for arm in controls
-            ]
+            trials += [Control(pair, bench.labels[middle], step, arm, answers[arm][row].outcome) for arm in controls]
     return trials + checks
 
 

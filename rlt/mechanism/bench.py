@@ -58,7 +58,13 @@ class Bench:
 
     def readings(self, run: Rollout) -> range:
         """For each label, the number of steps that lead to its state."""
-        return self.model.readings(run.inputs)[-len(self.labels) :]
+        readings = self.model.readings(run.inputs)
+        if self.model.over != "tokens" and len(readings) != len(self.labels):
+            raise ValueError(
+                f"{self.name} takes another number of steps on {run.inputs.shape[1]} tokens than on the shortest prompt. "
+                "Experiments compare each step across prompts, so give pairs of one length, or fix its steps"
+            )
+        return readings[-len(self.labels) :]
 
     @property
     def inner(self) -> int:

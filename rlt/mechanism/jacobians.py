@@ -147,7 +147,8 @@ def _summed_in_one_pass(bench: Bench, prompts: Sequence[Prompt], skip: int, labe
         spread = [nudge[:, None] * counted / counted.sum(1, keepdim=True) for nudge in nudges]
     writes = [Write(Site(model.output, steps), nudge, "add") for steps, nudge in zip(writable, spread, strict=True)]
     target = final_output(run_arm(clean, writes)).float()
-    target = (target * counted).sum(1) if target.ndim == 3 else target
+    if target.ndim == 3:
+        target = (target * counted).sum(1) if first.ndim == 3 else target[:, -1]
     # A slot has one position, which is too little work for a backward pass of its own.
     at_once = max(1, SLOT_ROWS // len(prompts)) if model.over == "slots" else 1
     parts = tqdm(target.split(at_once, dim=1), desc=label, unit="pass", delay=2, mininterval=1)

@@ -110,7 +110,9 @@ def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     log = "y" * (max(row["control_rank"] or 0 for row in table) > 30)
     figure = figures.lines(curves, "step", "rank", "token", "panel", ylabel="median rank", log=log)
     for axes in figure.axes:
-        axes.set_xlabel("step, from 0" if plan["control"] or plan["over"] != "depth" else f"{plan['step_name']}, from 0")
+        axes.set_xlabel(
+            "step, from 0" if plan["control"] or plan["over"] != "depth" else f"{plan['step_name']}, from 0"
+        )
     tables = {"lens": table}
     if fits:
         tables["jacobians"] = without_kind(fits, "jacobian")

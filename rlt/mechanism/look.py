@@ -39,6 +39,8 @@ def measure(bench: Bench, prompt: str, top: int, seed: int, jacobians: Jacobians
     run = Rollout(model, torch.tensor([model.prompter.prompt(prompt)], device=model.device), [seed])
     trials: list[Trial] = [Look(prompt, _answer(model, run))]
     for step, (label, steps) in enumerate(zip(bench.labels, bench.readings(run), strict=True)):
+        if model.over == "tokens":
+            label = f"{label}: {model.prompter.spell(int(run.inputs[0, steps - 1]))}"
         for name, logits in lens.read(run, steps, -1, None if jacobians is None else jacobians[step]).items():
             best = logits[0].float().softmax(-1).topk(min(top, logits.shape[1]))
             for rank, (token, share) in enumerate(zip(best.indices.tolist(), best.values.tolist(), strict=True), 1):

@@ -54,7 +54,8 @@ def analyse(trials: list[Row]) -> Report:
 def _sections(trials: list[Row], plan: Row) -> list[tuple[Section, Row]]:
     """The first one gives the finding."""
     kinds, found = {row["kind"] for row in trials}, []
-    if select(trials, kind="intervention", arm="injection") or select(trials, kind="intervention", arm="state"):
+    # A loop over tokens has no middle step that all pairs share, and so no verdict.
+    if {"injection", "state"} & set(plan["experiments"]) and "intervention" in kinds and plan["over"] != "tokens":
         found.append(verdict.section(trials, plan["step_name"]))
     if "intervention" in kinds:
         found += [(section, {}) for section in swaps.sections(trials, plan)]

@@ -18,7 +18,7 @@ from rlt.mechanism.report import analyse
 from rlt.mechanism.settings import Experiment, Options
 from rlt.runs.memory import FLOAT_BYTES, require_room
 from rlt.runs.provenance import digest
-from rlt.runs.results import Results
+from rlt.runs.results import Results, select
 from rlt.runs.run import Analysis, Run, execute
 from rlt.runs.trials import Note, Trial, as_rows
 from rlt.runs.weights import evaluation_mode, fingerprint
@@ -193,7 +193,10 @@ def _measure(benches: list[Bench], cases: list[list[Case]], names: list[str], op
         trials += exits.measure(bench, at_decision(test, bench.model)) if bench.model.offers("exit_chance") else []
     if {"swap", "injection", "state"} & set(names):
         swapped = swaps.measure(bench, test, swaps.arms_of(bench.model, names, options))
-        trials += swapped or [Note("Nothing was swapped: no test pair aligns at any of the arms' sites.")]
+        trials += swapped
+        if unused := len(test) - len({row["pair"] for row in select(swapped, kind="intervention")}):
+            why = "their lengths differ" + " or their last tokens do" * (bench.model.over == "tokens")
+            trials.append(Note(f"{unused} of the {len(test)} test pairs have no site for a swap, since {why}."))
     if {"injection", "state"} & set(names) and (others := " and ".join(swaps.left_behind(bench.model))):
         trials.append(
             Note(f"The arm injection leaves {others} behind; the verdict uses the arm input, which does not.")

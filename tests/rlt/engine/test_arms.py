@@ -149,6 +149,7 @@ def test_attention_weights_are_those_that_the_model_uses():
         (lambda: Write(Site("hidden", 1), "mean"), "needs a run named calibration"),
         (lambda: Write(Site("hidden", 1), torch.ones(4, 9)), r"its source has \[4, 9\]"),
         (lambda: Write(Site("hidden", 1), "longer"), r"its source has \[2, 8, 9\]"),
+        (lambda: Write(Site("hidden", 1), amount=2), "an amount goes with"),
         (lambda: Write(Site("hidden", 1), operation="subspace"), "a basis goes with"),
     ],
 )

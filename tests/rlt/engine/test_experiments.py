@@ -117,6 +117,15 @@ def test_a_step_that_hides_its_gradient_gets_no_jacobian_lens(examine):
     assert examine(Detached(), "lens", copying_pairs(), lens={"jacobian": False}).tables["lens"]
 
 
+def test_steps_that_grow_with_the_prompt_are_not_mixed_in_one_table(examine):
+    class Growing(Mirror):
+        def steps(self, inputs):
+            return inputs.shape[1]
+
+    with pytest.raises(ValueError, match="another number of steps on 4 tokens"):
+        examine(Growing(), "lens", [("a x y", "y x a", "b x y", "y x b"), ("a x y z", "z y x a", "b x y z", "z y x b")])
+
+
 def test_too_few_pairs_leave_out_what_needs_a_split_and_say_so(examine):
     results = examine(Copier(), "all", copying_pairs()[:3])
     assert not {"probe", "subspace", "edit"} & set(results.summary["experiments"])
