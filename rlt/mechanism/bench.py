@@ -61,8 +61,8 @@ class Bench:
         readings = self.model.readings(run.inputs)
         if self.model.over != "tokens" and len(readings) != len(self.labels):
             raise ValueError(
-                f"{self.name} takes another number of steps on {run.inputs.shape[1]} tokens than on the shortest prompt. "
-                "Experiments compare each step across prompts, so give pairs of one length, or fix its steps"
+                f"{self.name} takes another number of steps on {run.inputs.shape[1]} tokens than on the shortest "
+                "prompt. Experiments compare each step across prompts, so give pairs of one length, or fix its steps"
             )
         return readings[-len(self.labels) :]
 

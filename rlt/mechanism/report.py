@@ -7,8 +7,8 @@ from rlt.mechanism.bench import shown_subset
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, select, without_kind
 
-# What a plan of format 1 leaves unsaid, since it was always so.
-FORMAT_1: Row = {"gate": 0.5, "over": "depth", "step_name": "recurrence"}
+# What a plan of format 1 leaves unsaid, with what held for it.
+FORMAT_1: Row = {"dtype": None, "gate": 0.5, "over": "depth", "step_name": "recurrence"}
 CONCLUSIONS = ("follows", "memory", "memory_low", "memory_high", "smallest_rank")
 CONCLUSIONS_BY_MODEL = ("handover", "heads")
 
