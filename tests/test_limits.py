@@ -73,7 +73,7 @@ def test_a_large_state_that_does_not_grow_is_let_through(small_machine):
         def step(self, state, tokens):
             return None, state
 
-    subject = rlt.Checkpoint(FastWeights(), Register())
+    subject = rlt.Checkpoint(FastWeights(), Register()).looped()
     require_room_to_run(subject, 512, 128)
     with pytest.raises(ValueError, match="cannot fit"):
         require_room_to_run(subject, 10_000, 128)

@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from rlt import backend
 from rlt.checkpoint import Checkpoint
-from rlt.engine.rollouts import Rollout
 from rlt.mechanism.programs.interchange import MEAN_PROGRAMS, ControlSwap, Swap, SweptSwap, choose_arms, interchange
 from rlt.mechanism.programs.intervention_report import analyse
 from rlt.mechanism.programs.pairs import Pairs, draw_pairs, held_out_pairs, require_site
@@ -75,7 +74,7 @@ def intervene(settings: InterveneSettings, own: Checkpoint | None = None) -> Res
     fine = {name: arm for name, arm in arms.items() if arm.narrowing or not set(arm.channels) <= model.channels.keys()}
     with torch.no_grad(), evaluation_mode(subject.model), backend.plain(settings.backend == "plain"):
         for one in drawn.values():
-            for name, reason in _without_site(rollout_of(model, one.recipient[:1]), one, fine).items():
+            for name, reason in _without_site(model, one, fine).items():
                 raise ValueError(f"the arm {name} has no site at step {one.step} of length {one.length}: {reason}")
     plan: list[tuple[type[Swap], Pairs, Mapping[str, Arm]]] = [(Swap, one, arms) for one in drawn.values()]
     if settings.controls:
@@ -85,7 +84,7 @@ def intervene(settings: InterveneSettings, own: Checkpoint | None = None) -> Res
     plan += [(SweptSwap, pairs(main, step, settings.sweep_pairs), singly) for step in steps]
 
     def stage(record: type[Swap], one: Pairs, wanted: Mapping[str, Arm]) -> list[Trial | Row]:
-        early = _without_site(rollout_of(model, one.recipient[:1]), one, fine)  # a sweep starts with short caches
+        early = _without_site(model, one, fine)  # a sweep starts with short caches
         return interchange(model, one, {name: wanted[name] for name in wanted if name not in early}, seed, record)
 
     def measure(run: Run) -> list[Trial | Row]:
@@ -109,12 +108,12 @@ def _controls(model: TokenLoop, fine: Mapping[str, Arm]) -> dict[str, Arm]:
     }
 
 
-def _without_site(run: Rollout, pairs: Pairs, arms: Mapping[str, Arm]) -> dict[str, str]:
-    """For each arm that names what the run does not hold at the pairs' step, the engine's reason."""
-    reasons = {}
+def _without_site(model: TokenLoop, pairs: Pairs, arms: Mapping[str, Arm]) -> dict[str, str]:
+    """For each arm that names what the model does not hold at the pairs' step, the engine's reason."""
+    run, reasons = rollout_of(model, pairs.recipient[:1]), {}
     for name, arm in arms.items():
         try:
-            for write in channel_writes(arm, 1 + pairs.read):
+            for write in channel_writes(arm, model.step_after(pairs.step)):
                 run.tensors(write.site)
         except ValueError as error:
             reasons[name] = str(error)

@@ -8,7 +8,9 @@ from rlt.tasks.base import Task
 
 ORDERS = tuple(map("".join, permutations("12345")))  # the first is the identity
 _INDEX = {order: index for index, order in enumerate(ORDERS)}
-_PRODUCT = np.array([[_INDEX["".join(old[int(p) - 1] for p in move)] for move in ORDERS] for old in ORDERS])
+_ITEMS = np.array([list(order) for order in ORDERS], dtype=int)
+_PLACES = 10 ** np.arange(5)[::-1]  # read as numbers, the orders ascend
+_PRODUCT = np.searchsorted(_ITEMS @ _PLACES, _ITEMS[:, _ITEMS - 1] @ _PLACES)  # by old order and move
 
 
 class S5(Task):

@@ -21,7 +21,7 @@ def register(words):
 
 def swaps(words):
     items = list("12345")
-    for first, second in words:
+    for first, second in (word for word in words if word != "id"):
         i, j = int(first) - 1, int(second) - 1
         items[i], items[j] = items[j], items[i]
     return "".join(items)
@@ -64,6 +64,23 @@ def agrees(task, solver):
 @pytest.mark.parametrize("name", SOLVERS)
 def test_the_answer_after_every_token(name):
     assert agrees(make_task(name), SOLVERS[name])
+
+
+def test_swaps_with_the_identity_reach_both_signs_at_one_length():
+    tasks = make_task("s5_swaps"), make_task("s5_swaps", {"identity": True})
+    assert agrees(tasks[1], swaps)
+    assert tasks[1].symbols == (*tasks[0].symbols, "id")
+    assert [len(set(task.solve(task.draw(4096, 16, 0, "test"))[:, -1])) for task in tasks] == [60, 120]
+
+
+def test_minimal_lookup_pairs_differ_in_a_key_that_only_the_last_operation_reads():
+    task = make_task("lookup")
+    for programs in zip(*task.minimal_pairs(np.random.default_rng(0), 64, 9), strict=True):
+        recipient, donor = (task.text(program).split() for program in programs)
+        (binding,) = [own for own, other in zip(recipient, donor, strict=True) if own != other]
+        assert "=" in binding
+        assert recipient.index(f"+{binding[0]}") == len(recipient) - 1
+        assert register(recipient) != register(donor)
 
 
 def test_a_wrong_solver_is_noticed():

@@ -39,10 +39,7 @@ class Pairs:
         return self.task.preamble + self.step
 
     def expected(self) -> dict[str, np.ndarray]:
-        whole = {
-            "recipient": self.task.solve(self.recipient)[:, -1],
-            "donor": self.task.solve(self.donor)[:, -1],
-        }
+        whole = {"recipient": self.task.solve(self.recipient)[:, -1], "donor": self.task.solve(self.donor)[:, -1]}
         return whole | self.task.hybrids(self.recipient, self.donor, self.read)
 
     def take(self, rows: slice | np.ndarray) -> "Pairs":
@@ -109,7 +106,7 @@ def minimal_pairs(task: Task, count: int, seed: int, length: int) -> list[Pair]:
 
 
 def _in_splits(task: Task, block: Callable[[int], tuple[Programs, Programs]], count: int, read: int) -> list[Pair]:
-    """Up to `count` different test pairs, and `HELD_OUT` for each other split. Both programs hash to the pair's split."""
+    """Up to `count` test pairs, and `HELD_OUT` for each other split. Both programs hash to their pair's split."""
     wanted = {split: count if split == "test" else HELD_OUT for split in SPLITS}
     found: dict[str, dict[str, Pair]] = {split: {} for split in SPLITS}
     for number in range(max(wanted.values())):  # a block has several pairs for each split, unless programs are few
@@ -156,10 +153,7 @@ def same_register_donors(pairs: Pairs, seed: int) -> Programs:
     """For each recipient, a mixed program with the same register at the site and the same final answer."""
     task, donors = pairs.task, []
     for pair, recipient in zip(pairs.ids, pairs.recipient, strict=True):
-        rng, values = (
-            generator(seed, "same register", pairs.length, pairs.step, pair),
-            task.solve(recipient[None]),
-        )
+        rng, values = generator(seed, "same register", pairs.length, pairs.step, pair), task.solve(recipient[None])
         for _ in range(ROUNDS // BLOCK):
             candidates = splice(task.sample(rng, BLOCK, pairs.length), recipient[None], pairs.read)
             if len(found := candidates[(task.solve(candidates) == values)[:, [pairs.read - 1, -1]].all(axis=1)]):

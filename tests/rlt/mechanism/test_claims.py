@@ -9,7 +9,15 @@ from rlt.options import ProbeSettings
 from rlt.runs.results import select
 from rlt.tasks import Register
 
-SMALL_PROBE = {"length": 6, "fit_programs": 64, "programs": 32, "lens_programs": 4, "ranks": [2], "subspace_steps": 2}
+SMALL_PROBE = {
+    "channels": ["output_state"],
+    "length": 6,
+    "fit_programs": 64,
+    "programs": 32,
+    "lens_programs": 4,
+    "ranks": [2],
+    "subspace_steps": 2,
+}
 
 
 @pytest.fixture

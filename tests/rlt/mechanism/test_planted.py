@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from rlt import Checkpoint
+from rlt.engine.looped import Channel
 from rlt.mechanism.accuracy import evaluate
 from rlt.mechanism.intervention import intervene
 from rlt.mechanism.programs.probing import probe
-from rlt.mechanism.programs.readouts import fit_jacobians
 from rlt.mechanism.programs.tracing import trace
 from rlt.models.recurrent import Recurrent
 from rlt.options import Arm, EvaluateSettings, InterveneSettings, ProbeSettings, TraceSettings
@@ -32,9 +32,9 @@ class State(NamedTuple):
 class Planted(Recurrent):
     """Keeps the register in one channel. The others hold only the last token."""
 
-    def __init__(self, channel):
+    def __init__(self, channel, moves=MOVES):
         super().__init__()
-        self.channel = channel
+        self.channel, self.moves = channel, moves
 
     def initial_state(self, batch):
         return State(*[torch.eye(5)[0].expand(batch, 5)] * 4)
@@ -42,7 +42,7 @@ class Planted(Recurrent):
     def step(self, state, tokens):
         register, logits = getattr(state, self.channel), []
         for token in tokens.T:
-            register = (register[:, None] @ MOVES[token])[:, 0]
+            register = (register[:, None] @ self.moves[token])[:, 0]
             logits.append(5 * register)
         decoy = F.one_hot(tokens[:, -1] % 5, 5).float()
         return torch.stack(logits, 1), State(*[decoy] * 4)._replace(**{self.channel: register})
@@ -86,12 +86,50 @@ def test_a_trace_follows_only_the_planted_channel(channel, follows, tmp_path):
     assert [row["decoded_after"] for row in rows[2:]] == (["1", "0"] if follows else ["3", "2"])
 
 
-def test_jacobians_of_a_linear_recurrence_are_its_products():
+def test_jacobians_of_a_linear_recurrence_are_its_products(mean_jacobians):
     programs = Register().draw(6, 4, 0, "test")
-    fit = fit_jacobians(Checkpoint(Planted("output_state"), Register()), programs)
+    fitted = mean_jacobians(Checkpoint(Planted("output_state"), Register()), programs)
     for step in range(1, 5):
         products = [torch.linalg.multi_dot([torch.eye(5), torch.eye(5), *MOVES[row[step:]]]) for row in programs]
-        torch.testing.assert_close(fit.mean[step - 1], torch.stack(products).mean(0).T)
+        torch.testing.assert_close(fitted[step - 1], torch.stack(products).mean(0).T)
+
+
+def automaton_of(model, tmp_path):
+    options = {"length": 6, "fit_programs": 256, "programs": 64, "channels": ["output_state"], "ranks": [], "gate": 0}
+    return probe(settings(ProbeSettings, tmp_path, **options), Checkpoint(model, Register()))
+
+
+def test_one_wrong_transition_is_found(tmp_path):
+    moves = MOVES.clone()
+    moves[1, 4] = torch.eye(5)[3]
+    results = automaton_of(Planted("output_state", moves), tmp_path)
+    for row in results.tables["automaton"]:
+        assert int(row["extracted"]) == moves[Register.symbols.index(row["symbol"]), int(row["state"])].argmax()
+        assert row["count"] == row["total"] > 5
+    assert "24 of its 25 transitions are the task's (from 4, +2 gives 3 and not 1)" in results.finding
+    assert results.summary["confirmed_transitions"] == 25
+    points = {(row["register"], *row["coordinates"]) for row in select(results.trials, kind="point")}
+    assert len({point[1:] for point in points}) == 5 < len(points)  # five states, and some programs in the wrong one
+
+
+def test_a_true_table_is_not_confirmed_in_a_channel_that_does_not_hold_the_state(tmp_path):
+    results = automaton_of(Planted("decoder_kv"), tmp_path)
+    assert (results.summary["true_transitions"], results.summary["confirmed_transitions"]) == (25, 0)
+    assert {row["count"] for row in results.tables["automaton"]} == {0}
+
+
+def test_a_field_that_grows_is_appended_unless_the_model_says_otherwise():
+    class Logging(Planted):
+        def step(self, state, tokens):
+            logits, following = super().step(state, tokens)
+            return logits, following._replace(encoder_kv=torch.cat([state.encoder_kv, tokens], 1))
+
+        def declared_channels(self):
+            return {"decoder_kv": Channel("appended")}
+
+    model = Checkpoint(Logging("output_state"), Register()).looped()
+    assert model.with_role("appended") == ["decoder_kv", "encoder_kv"]
+    assert model.with_role("carried") == ["output_state", "encoder_memory"]
 
 
 def test_an_arm_of_ones_own(tmp_path):

@@ -1,5 +1,7 @@
 """The model's properties. Each is a function, which must hold for the model and fail for a broken one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,12 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rlt
-from rlt import Architecture
+from rlt import Architecture, backend
 from rlt.checkpoint import build
 from rlt.cli import compose
+from rlt.engine.arms import Site, Write
+from rlt.engine.conformance import check_model
+from rlt.engine.rollouts import Rollout, run_arm
 from rlt.models import layers, primitives
 from rlt.options import TrainSettings
 from rlt.tasks import Register
@@ -25,8 +30,11 @@ def size(model):
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def oracle(model, tokens):
-    """The proposal's equations for one program, a position at a time, with complex numbers for RoPE."""
+def oracle(model, tokens, visit=lambda name, layer, position, value: value):
+    """The proposal's equations for one program, a position at a time, with complex numbers for RoPE.
+
+    `visit` sees each activation, and gives the value that goes on.
+    """
     w, config = {name: value.double().numpy() for name, value in model.state_dict().items()}, model.config
 
     def norm(x, name):
@@ -44,7 +52,7 @@ def oracle(model, tokens):
     def self_attention(x, core, cache, position, window):
         key, value = np.split(w[f"{core}.key_value"] @ x, 2)
         cache.append((turn(key, position), value))
-        return w[f"{core}.out"] @ attention(turn(w[f"{core}.query"] @ x, position), cache[-(window or 10**9) :])
+        return attention(turn(w[f"{core}.query"] @ x, position), cache[-(window or 10**9) :])
 
     def mlp(x, core):
         gate, value = np.split(w[f"{core}.up"] @ x, 2)
@@ -56,20 +64,25 @@ def oracle(model, tokens):
         x = w["embedding.weight"][token]
         for i, cache in enumerate(caches):
             core = f"encoder.cores.{i}"
-            x = x + self_attention(norm(x, f"encoder.attention_norms.{i}"), core, cache, t, config.encoder_window)
-            x = x + mlp(norm(x, f"encoder.mlp_norms.{i}"), core)
+            heads = self_attention(norm(x, f"encoder.attention_norms.{i}"), core, cache, t, config.encoder_window)
+            x = x + w[f"{core}.out"] @ visit("encoder_attention", i, t, heads)
+            x = x + visit("encoder_mlp", i, t, mlp(norm(x, f"encoder.mlp_norms.{i}"), core))
+            x = visit("encoder_residual", i, t, x)
         x = norm(x, "encoder.final_norm")
         memory.append(np.split(w["to_memory"] @ x, 2))
         if config.feedback_interval:
             r = norm(fed_back, "merge.norm")
             gate = np.hstack([w["merge.gate_token"], w["merge.gate_state"]]) @ np.hstack([x, r]) + w["merge.bias"]
-            x = x + config.feedback_scale / (1 + np.exp(-gate)) * (w["merge.state"] @ r)
+            x = x + config.feedback_scale * visit("gate", 0, t, 1 / (1 + np.exp(-gate))) * (w["merge.state"] @ r)
         for i, window in enumerate(windows):
             core, own = f"encoder.cores.{i}" if config.tied else f"own_cores.{i}", f"layers.{i}"
-            x = x + self_attention(norm(x, f"{own}.attention_norm"), core, window, t, config.window)
+            heads = self_attention(norm(x, f"{own}.attention_norm"), core, window, t, config.window)
+            x = x + w[f"{core}.out"] @ visit("decoder_attention", i, t, heads)
             query = w[f"{own}.query"] @ norm(x, f"{own}.cross_norm")
-            x = x + w[f"{own}.out"] @ attention(query, memory[-(config.memory_window or 10**9) :])
-            x = x + mlp(norm(x, f"{own}.mlp_norm"), core)
+            heads = attention(query, memory[-(config.memory_window or 10**9) :])
+            x = x + w[f"{own}.out"] @ visit("cross_attention", i, t, heads)
+            x = x + visit("decoder_mlp", i, t, mlp(norm(x, f"{own}.mlp_norm"), core))
+            x = visit("decoder_residual", i, t, x)
         if config.feedback_interval and (t + 1) % config.feedback_interval == 0:
             fed_back = x
         logits.append(w["head"] @ norm(x, "final_norm"))
@@ -94,6 +107,60 @@ def test_logits_follow_the_equations(options):
     expected = np.stack([oracle(model, row.tolist()) for row in tokens])
     np.testing.assert_allclose(model(tokens), expected, atol=2e-5)
     np.testing.assert_allclose(model.double()(tokens), expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("options", [{}, {"tied": False, "decoder_depth": 3, "feedback_interval": 2}])
+@torch.no_grad()
+def test_every_activation_is_read_and_written_as_in_the_equations(options):
+    model, tokens = rlt.RLT(Architecture(width=16, heads=2, mlp_width=32, **options)), torch.randint(6, (1, 5))
+    model.merge.bias += torch.randn(16)
+    run, values = Rollout(rlt.Checkpoint(model, Register()).looped(), tokens), {}
+    oracle(model, tokens[0].tolist(), lambda name, layer, t, value: values.setdefault((name, layer, t), value))
+    sites = [site for site in run.sites(run.model.activations) if site.step == 3]
+    assert [(site.name, *site.layers, 3) for site in sites] == [key for key in values if key[2] == 3]
+    for site in sites:
+        key, by_head = (site.name, *site.layers, 3), "attention" in site.name
+        np.testing.assert_allclose(run.read(site)[0, 0], values[key], atol=2e-5)
+        kept = np.arange(16) < 8 * by_head  # of attention only the second head is zeroed
+        expected = oracle(model, tokens[0].tolist(), lambda *at, key=key, kept=kept: at[3] * (kept | (at[:3] != key)))
+        changed = run_arm(run, [Write(replace(site, heads=[1] if by_head else None), "zero")])
+        np.testing.assert_allclose(changed.logits()[0], expected[-1], atol=2e-5)
+        assert not torch.allclose(changed.logits(), run.logits(), atol=1e-4)
+    with backend.recording(usage := backend.Usage()):
+        model(tokens)
+    assert usage.in_words() == "fused"  # no hook is left behind
+
+
+@torch.no_grad()
+def test_a_narrowed_channel_is_the_rows_of_the_weights_that_make_it():
+    model, tokens = rlt.RLT(Architecture(width=16, heads=2, mlp_width=32)), torch.randint(6, (2, 5))
+    run = Rollout(rlt.Checkpoint(model, Register()).looped(), tokens)
+    encoded = model.encoder(model.embedding(tokens[:, :4]), model.encoder.empty(2), 0)[0]
+    found = run.read(Site("encoder_memory", 4, heads=[0], parts=["values"], positions=[1, -1]))
+    torch.testing.assert_close(found, encoded[:, [1, 3]] @ model.to_memory[16:24].T)
+    for name in ("encoder_kv", "decoder_kv"):
+        found = run.read(Site(name, 4, layers=[1], heads=[1], parts=["keys"]))
+        assert torch.equal(found, getattr(run.state(4), name)[1][..., 8:16])
+    gru = preset("gru")
+    run = Rollout(rlt.Checkpoint(gru, Register()).looped(), tokens)
+    torch.testing.assert_close(run.read(Site("output_state", 5, layers=[0])), gru.layers(gru.embedding(tokens))[1][0])
+
+
+@pytest.mark.parametrize("name", ["rlt", "rlt0", "rlt2", "gru", "transformer"])
+def test_each_model_keeps_to_the_protocol(name):
+    check_model(rlt.Checkpoint(preset(name), Register()).looped(), ["+1 neg +2 +3", "+4 +4 neg +1"])
+
+
+@torch.no_grad()
+def test_a_computed_weight_keeps_its_site_and_a_removed_call_loses_it(monkeypatch):
+    model, tokens = rlt.RLT(Architecture(width=16, heads=2, mlp_width=32)), torch.randint(6, (1, 3))
+    looped, site = rlt.Checkpoint(model, Register()).looped(), Site("encoder_mlp", 1, layers=[0])
+    before = Rollout(looped, tokens).read(site)
+    torch.nn.utils.parametrizations.weight_norm(model.encoder.cores[0], "down")
+    torch.testing.assert_close(Rollout(looped, tokens).read(site), before)
+    monkeypatch.setattr(type(model.merge), "forward", lambda self, encoded, output: encoded)
+    with pytest.raises(ValueError, match="computes gate in the layers"):
+        Rollout(looped, tokens).read(Site("gate", 1))
 
 
 def test_sizes():
