@@ -29,8 +29,7 @@ from rlt.models.fused.vectors import (
 BLOCK = 4  # rows of a matmul that share each loaded weight; buffers have room for a whole last block
 
 
-def _panels(lanes: int, read: Any, write: Any, fill: Any) -> Any:
-    @kernel
+def _panels(name: str, lanes: int, read: Any, write: Any, fill: Any) -> Any:
     def multiply(
         c: int,
         onto: int,
@@ -68,11 +67,14 @@ def _panels(lanes: int, read: Any, write: Any, fill: Any) -> Any:
                 write(c + at + 2 * n, c2)
                 write(c + at + 3 * n, c3)
 
-    return multiply
+    # Numba tells functions of one name apart by a count that each process keeps. Code that two processes cached
+    # could then have one symbol for both panels, and a third would run the wrong one.
+    multiply.__qualname__ = name
+    return kernel(multiply)
 
 
-_wide = _panels(PANEL, load_panel, store_panel, splat_panel)
-_narrow = _panels(LANES, load, store, splat)
+_wide = _panels("_wide", PANEL, load_panel, store_panel, splat_panel)
+_narrow = _panels("_narrow", LANES, load, store, splat)
 
 
 @kernel

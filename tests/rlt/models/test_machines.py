@@ -48,6 +48,23 @@ def test_the_kernels_need_no_compiler_and_outlive_a_damaged_cache(checkout, tmp_
     predicts(checkout.python("-c", PREDICT, env=env))
 
 
+def test_gradients_are_right_from_a_cache_that_two_processes_filled(checkout, tmp_path):
+    script = """
+import torch, rlt
+model, tokens = rlt.load("register").model, torch.arange(128 * 9).remainder(5).view(128, 9)
+def gradients():
+    found = torch.autograd.grad(model(tokens).square().sum(), [*model.parameters()])
+    return torch.cat([one.flatten() for one in found])
+fused = gradients()
+with rlt.plain():
+    print(((fused - gradients()).norm() / fused.norm()).item())
+"""
+    env = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    predicts(checkout.python("-c", PREDICT, env=env))  # compiles the forward pass alone
+    compiling, loading = (float(checkout.python("-c", script, env=env).stdout) for _ in range(2))
+    assert compiling == loading < 1e-4
+
+
 def test_a_read_only_install_with_no_home(checkout):
     """Permissions do not bind root, so a file stands wherever a cache folder would be made."""
     checkout.python("-c", "import shutil; shutil.rmtree('rlt/models/fused/__pycache__', ignore_errors=True)")
