@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 from rlt.runs.files import Row, write_json
 from rlt.runs.results import columns
 
+PROJECT = "rlt-lab"
 RUN_ID_PREFIX = "rlt_"  # W&B's own ids have no underscore, so this tells our runs from the user's
 
 
@@ -93,7 +94,7 @@ def _start(root: str, labels: Row, connect_seconds: float) -> tuple[Any, str]:
     if settings.mode == "disabled":
         return None, ""
     labels = labels | {"group": os.environ.get("WANDB_RUN_GROUP", labels["group"])}
-    project = os.environ.get("WANDB_PROJECT", "rlt-lab")
+    project = os.environ.get("WANDB_PROJECT", PROJECT)
 
     def init(mode: Any) -> Any:
         return wandb.init(id=RUN_ID_PREFIX + secrets.token_hex(6), project=project, dir=root, mode=mode, **labels)

@@ -108,7 +108,7 @@ def execute(
             run = Run(folder, dict(hashes or {}), tracker, shlex.join(line), settings.seed, _earlier_usage(folder))
             if (folder / "trials.jsonl").exists():
                 print("This run has already finished. To measure it anew, choose another out=.", file=sys.stderr)
-                trials, record = _read_trials(folder / "trials.jsonl")
+                trials, record = read_trials(folder / "trials.jsonl")
             else:
                 with backend.plain(settings.backend == "plain"), backend.recording(run.usage):
                     trials = as_rows(measure(run))
@@ -131,7 +131,7 @@ def rebuild(folder: Path, analysis_of: Callable[[str], Analysis], log: bool) -> 
     path = folder / "trials.jsonl"
     if not path.is_file():
         raise ValueError(f"{folder} is not the folder of a finished run: it has no trials.jsonl")
-    trials, record = _read_trials(path)
+    trials, record = read_trials(path)
     analyse = analysis_of(record["command"])
     tracker = Tracker(folder, record["command"], record["sweep"], record["config"]) if log else None
     with folders.locked(folder) as ledger, tracked(tracker):
@@ -145,7 +145,7 @@ def _earlier_usage(folder: Path) -> backend.Usage:
     return backend.Usage(**read_json(path) | {"announced": False}) if path.exists() else backend.Usage()
 
 
-def _read_trials(path: Path) -> tuple[list[Row], Row]:
+def read_trials(path: Path) -> tuple[list[Row], Row]:
     *trials, record = read_rows(path) or [{}]
     if not isinstance(record, dict) or record.get("kind") != "run":
         raise ValueError(f"{path} is truncated or was not written by this project: no closing run record")

@@ -162,7 +162,7 @@ class _Mirror:
         start = {"root": str(_root(folder).absolute()), "labels": labels, "connect_seconds": CONNECT_SECONDS}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", "from rlt.runs.mirror import mirror; mirror()", self._outcome],
-            env=_environment(self._scratch.name),
+            env=environment(self._scratch.name),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -201,7 +201,7 @@ class _Mirror:
         self._process.stdin.flush()
 
 
-def _environment(scratch: str) -> dict[str, str]:
+def environment(scratch: str) -> dict[str, str]:
     """The mirror has the user's W&B settings, and needs no folder of theirs to be writable."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
     search_path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
