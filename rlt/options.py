@@ -158,7 +158,7 @@ class TraceSettings(ExperimentSettings):
 
 
 class PatchSettings(ExperimentSettings):
-    length: Annotated[int, Field(ge=1, le=256)] | None = None  # none: 16, or the nearest that the task has
+    length: Annotated[int, Field(ge=1, le=64)] | None = None  # none: 16, or the nearest that the task has
     pairs: Annotated[int, Field(ge=1, le=10_000)] = 256  # in the test split
     gate: Share = GATE
 

@@ -56,7 +56,7 @@ class TokenLoop(Looped):
             first = model.step(model.initial_state(1), tokens[:, :1])[1]
             second = model.step(first, tokens[:, 1:2])[1]
         self.sample = second  # of the model's own state, for one program
-        self._state = namedtuple("State", [*first._fields, "last_logits"])  # type: ignore[misc]
+        self._state: Any = namedtuple("State", [*first._fields, "last_logits"])  # type: ignore[misc]
         # For each channel, the numbers that it holds after the start token, and those that the next token adds.
         self.sizes = {name: _size(parts) for name, parts in channels(first).items()}
         self.growth = {name: _size(channels(second)[name]) - size for name, size in self.sizes.items()}

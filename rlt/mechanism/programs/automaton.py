@@ -115,8 +115,8 @@ def _transitions(model: TokenLoop, known: Rollout, unknown: Rollout, site: Site)
             true = task.step(np.array([state]), np.array([symbol]))[0]
             extracted = np.bincount(following[symbol][donors]).argmax()
             found = words[answers(changed, symbol)].tolist() if count else []
-            source, *targets = words[[state, true, extracted]].tolist()
-            trials.append(Transition(source, task.symbols[symbol], targets[0], targets[1], found))
+            before, by_task, by_model = words[[state, true, extracted]].tolist()
+            trials.append(Transition(before, task.symbols[symbol], by_task, by_model, found))
     return trials
 
 
@@ -173,8 +173,9 @@ def _components_figure(points: list[Row], shares: list[float]) -> Figure:
         for axes, first in zip(panels, planes, strict=True):
             for index, (key, rows) in enumerate(group(sorted(points, key=lambda row: row["register"]), ["register"])):
                 xs, ys = np.array([[*row["coordinates"], 0][first : first + 2] for row in rows]).T
-                style = {"color": figures.PALETTE[index % 8], "marker": figures.MARKERS[index // 8], "alpha": 0.6}
-                axes.plot(xs, ys, linestyle="", markersize=4, label=key["register"], **style)
+                marker, colour = divmod(index, len(figures.PALETTE))
+                dots = axes.scatter(xs, ys, 16, figures.PALETTE[colour], marker=figures.MARKERS[marker], alpha=0.6)
+                dots.set_label(key["register"])
             for axis, number in zip((axes.xaxis, axes.yaxis), range(first, len(shares)), strict=False):
                 axis.set_label_text(f"component {number + 1} ({percent(shares[number])})")
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", title="register")

@@ -8,14 +8,15 @@ from rlt.mechanism.suite import run_suite
 from rlt.options import PatchSettings
 from rlt.runs.results import Results
 
-TOKENS_AT_ONCE = 2**17  # of a batch, counted in each of its kept states, whose caches grow with every token
+MOST_ROWS = 256
+CACHE_ENTRIES = 2**17  # for a batch; the state after every token is kept, so they grow with the square of the length
 
 
 def patch(settings: PatchSettings, own: Checkpoint | None = None) -> Results:
     subject = open_subject(settings, own)
     (length,) = lengths_for(subject, [settings.length] if settings.length else None, [16])
     pairs = minimal_pairs(subject.task, settings.pairs, settings.seed, length)
-    rows = min(256, max(1, TOKENS_AT_ONCE // (subject.task.preamble + length) ** 2))
+    rows = min(MOST_ROWS, max(1, CACHE_ENTRIES // (subject.task.preamble + length) ** 2))
     options = Options(experiment="patch", pairs=settings.pairs, batch_size=rows, gate=settings.gate)
     models, held = {subject.name: subject.looped()}, held_by(subject, settings)
     return run_suite("rlt.patch", settings, options, models, pairs, hashes=identity_of(subject), held=held)
