@@ -76,7 +76,7 @@ def _run_presets(materials: Materials, about: list[Trial], hashes: dict[str, str
     settings = materials.settings
 
     def measure(run: Run) -> Trials:
-        trials = [*about, materials.check_splits()]
+        trials: list[Trial | Row] = [*about, materials.check_splits()]
         with torch.no_grad():
             for name in settings.presets:
                 for row in as_rows(PRESETS[name].measure(materials, run)):
@@ -118,11 +118,11 @@ def analyse(trials: list[Row]) -> Report:
 
 
 def _join_presets(trials: list[Row], about: Row) -> Report:
-    reports, summary = [], {}
+    reports = []
     for name in about["experiments"]:
         own = [dissoc(row, "experiment") for row in select(trials, experiment=name)]
         reports.append(gated(PRESETS[name].analyse(own), own, about.get("gate", GATE)))
-        summary |= reports[-1].summary
+    summary = {key: value for one in reports for key, value in one.summary.items()}
     if "passed_gate" in summary:
         summary["passed_gate"] = all(one.summary.get("passed_gate", True) for one in reports)
     return Report(

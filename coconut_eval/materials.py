@@ -22,6 +22,7 @@ from coconut_eval.tokens import ANSWER_MARK
 from rlt.causal.checks import check_disjoint
 from rlt.causal.lenses import LensFit
 from rlt.data.pair_files import read_pairs
+from rlt.engine.answers import plainest
 from rlt.engine.pairs import Pair, check_splits, thin_out
 from rlt.engine.rollouts import Rollout
 from rlt.mechanism.bench import Trials
@@ -159,7 +160,7 @@ class Materials:
         """Refuse a pair that the model cannot read, or whose answers it could not write whole."""
         for problem in (problem for pair in pairs for problem in (pair.recipient, pair.donor)):
             self.prompts([problem])
-            needed = len(self.model.vocabulary.encode(f"{ANSWER_MARK} {problem.answer}", problem.origin))
+            needed = len(self.model.vocabulary.encode(f"{ANSWER_MARK} {plainest(problem.answer)}", problem.origin))
             if needed > self.settings.max_new_tokens:
                 raise ValueError(f"{problem.origin}: its answer needs max_new_tokens={needed} or more.")
 

@@ -25,8 +25,9 @@ SMALLEST = 5  # a smaller number may also be a count that the story shows, as of
 SMALLEST_REUSED = 13  # a smaller one that the steps use twice may be a constant in one of those places
 MOST_NUMBERS, MOST_PARTS, MOST_DIGITS = 16, 4, 12  # of a question, of a total that it states, and of a changed number
 REACH = 12  # how many units a number may move
-# Before and after a number that is no plain quantity: part of a word, a time, a fraction, a range or a percentage.
-_BEFORE, _AFTER = r"(?:[\w/:.#-]|\b[Ii]n )\Z", rf"[\w/-]|:\d| \d|{PERCENT}|(?i: ?(?:[ap]\.?m\b|o.clock|to \d))"
+# Around a number that is no plain quantity: in a word, year, time, fraction, range or percentage, or a whole's start.
+_BEFORE = r"(?i)(?:[\w/:.#-]|\b(?:in|first) )\Z"
+_AFTER = rf"(?i)[\w/-]|:\d| \d|{PERCENT}| ?(?:[ap]\.?m\b|o.clock|to \d)"
 
 
 class UnfitError(ValueError):

@@ -110,7 +110,7 @@ def measure(materials: Materials, run: Run) -> Trials:
     chosen = [(row["arm"], row["slot"], row["strength"]) for row in choose(search_table(validation))]
     test = worst_checks(on("test", settings.pairs, [("identity", 1, 0.0), *chosen]))
     # In the whole study, the lens experiment has already reported the fit.
-    return [*([Lenses.of(settings), *fitting] if settings.experiment == "edit" else []), *validation, *test]
+    return [Lenses.of(settings), *fitting, *validation, *test] if settings.experiment == "edit" else validation + test
 
 
 def analyse(trials: list[Row]) -> Report:

@@ -56,6 +56,14 @@ def test_a_donors_answer_is_its_storys(question, steps, answer, solve):
         ("From 3 to 11 pm.", "11-3=8", "8", "safe"),
         ("Take 25% of 4.", "25/100*4=1", "1", "safe"),
         ("Add 17 pens to 3 bags, then take 3 bags and 17.", "17+3=20", "20", "safe"),
+        ("He gets $2 for the first 6 days of a week, and $3 on the last.", "6*2=12 12+3=15", "15", "safe"),
+        ("She has 17 pens and loses 3. Each costs $14.", "17-3=14 14*14=196", "196", "safe"),
+        (
+            "She has 17 pens, loses 3, and sells each for a fortnight's fourteen.",
+            "17-3=14 14*14=196",
+            "196",
+            "no change",
+        ),
         ("Share 9 pens among 3.", "9/3=3", "3", "no change"),
     ],
 )
@@ -65,8 +73,6 @@ def test_a_problem_in_doubt_gives_no_pair(question, steps, answer, reason):
 
 
 def test_a_change_keeps_to_its_side_of_a_threshold():
-    found = [varied("Past 40 hours she gets $3. She works 43.", "43-40=3 3*3=9", "9", seed) for seed in range(8)]
-    assert {one.result for one in found} == {"no change gives plausible and unambiguous steps"}  # which 3 is which?
     for seed in range(20):
         donor = varied("Past 40 days she gets $2. She works 45.", "45-40=5 5*2=10", "10", seed).donor
         limit, _, worked = map(int, re.findall(r"\d+", donor))

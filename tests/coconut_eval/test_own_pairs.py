@@ -69,12 +69,12 @@ def test_conflict_takes_pairs_of_unequal_length_and_text_answers(tmp_path):
 
 
 def test_conflict_makes_pairs_from_worked_problems(tmp_path):
-    lines = [f"{BOXES.format(3, 7, 4)}||<<3+7=10>> <<10*4=40>> #### 40", f"{LONGER}||<<2+3=5>> #### 19"]
+    lines = [f"{BOXES.format(2, 7, 4)}||<<2+7=9>> <<9*4=36>> #### 36", f"{LONGER}||<<2+3=5>> #### 19"]
     (tmp_path / "mine.txt").write_text("\n".join(lines))
     results = run(tmp_path, "conflict", data=str(tmp_path / "mine.txt"))
     ((made,), (pair,)) = results.tables["minimal_pairs"], results.tables["conflict_pairs"]
     blue = int(made["change"].removeprefix("7 to "))
-    assert (pair["donor"], pair["donor_answer"]) == (BOXES.format(3, blue, 4), str((3 + blue) * 4))
+    assert (pair["donor"], pair["donor_answer"]) == (BOXES.format(2, blue, 4), str((2 + blue) * 4))
     assert results.tables["problems_left_out"] == [
         {"origin": "mine.txt, line 2", "result": "the last step is not the answer"}
     ]
