@@ -1,6 +1,7 @@
 """An evaluation: load, check the inputs, and run the study's presets or one of the engine's experiments."""
 
 from dataclasses import astuple, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def _run_engine(materials: Materials, options: Options, about: list[Trial], hash
         materials.prompts([Problem(settings.prompt, (), "", "the prompt")])
     pairs = [] if settings.experiment == "look" and not settings.lens.jacobian else materials.pairs
     materials.require_room(map(ProblemPair.of, thin_out(pairs, settings.pairs)))
-    models = {settings.checkpoint: LoopedCoconut(model, settings.max_new_tokens)}
+    models = {Path(settings.checkpoint).absolute().name: LoopedCoconut(model, settings.max_new_tokens)}
     hashes, held = {**hashes, "latents": digest(model.latents)}, model.code()
     return suite.run_suite(
         COMMAND, settings, options, models, pairs, hashes=hashes, held=held, about=about, analysis=analyse
