@@ -5,6 +5,7 @@ and a kernel of the same name stands behind it. The kernels match this file as i
 code is edited, everything runs in plain torch.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import wraps
@@ -13,11 +14,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rlt.backend import in_forward_mode
+from rlt.models.tables import keeping, once
 
 Sequences = Float[Tensor, "batch time width"]
 History = Float[Tensor, "batch past width"]  # what a layer keeps of earlier positions, oldest first
@@ -27,6 +29,7 @@ Cell = Callable[[Sequences, Sequence[History], int], tuple[Sequences, list[Histo
 
 EPSILON = 1e-6
 ROPE_BASE = 10_000.0
+ROPE_BLOCK = 64  # positions whose angles are computed together
 
 _F = TypeVar("_F", bound=Callable)
 
@@ -78,17 +81,34 @@ def rotate_pairs(x: Float[Tensor, "*time head_width"], rotation: Rotation) -> Te
     return x * cosines.to(x.dtype) + x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * sines.to(x.dtype)
 
 
+def rope_table(
+    start: int, end: int, width: int, heads: int, whole: int, dtype: torch.dtype, device: torch.device
+) -> Float[Tensor, "2 time whole"]:
+    """The rotation of every head at these positions. It leaves the features past `width` alone."""
+    cosines, sines = rotation(torch.arange(start, end, device=device), width // heads)
+    rest = (0, whole - width)
+    return torch.stack((F.pad(cosines.repeat(1, heads), rest, value=1), F.pad(sines.repeat(1, heads), rest))).to(dtype)
+
+
 @primitive
 def rope(x: Sequences, position: int, width: int, heads: int) -> Sequences:
     """RoPE on the first `width` features, for tokens from `position` on. The rest pass unchanged."""
-    positions = torch.arange(position, position + x.shape[1], device=x.device)
-    turned = rotate_pairs(x[..., :width].unflatten(-1, (heads, -1)), rotation(positions[:, None], width // heads))
-    return torch.cat((turned.flatten(-2), x[..., width:]), dim=-1)
+    _, count, whole = x.shape
+    start, end = position - position % ROPE_BLOCK, math.ceil((position + count) / ROPE_BLOCK) * ROPE_BLOCK
+    table = once(rope_table, start, end, width, heads, whole, x.dtype, x.device)
+    cosines, sines = table.narrow(1, position - start, count)
+    return rotate_pairs(x, (cosines, sines))
 
 
 @primitive
 def extend(history: History, new: Sequences) -> History:
     return torch.cat((history, new), dim=1)
+
+
+def causal_mask(count: int, total: int, window: int | None, device: torch.device) -> Bool[Tensor, "count total"]:
+    """What each of the last `count` positions may see."""
+    mask = torch.ones(count, total, dtype=torch.bool, device=device).tril(total - count)
+    return mask if window is None else mask.triu(total - count - window + 1)
 
 
 @primitive
@@ -98,14 +118,13 @@ def attend(queries: Sequences, history: History, heads: int, window: int | None)
     if window is not None:
         history = history[:, -(window + count - 1) :]
     keys, values = history.unflatten(-1, (2, heads, -1)).permute(2, 0, 3, 1, 4)
-    total, mask = history.shape[1], None
+    total = history.shape[1]
     square = total == count and (window is None or window >= count)
-    if count > 1 and not square:
-        mask = torch.ones(count, total, dtype=torch.bool, device=queries.device).tril(total - count)
-        mask = mask if window is None else mask.triu(total - count - window + 1)
+    mask = once(causal_mask, count, total, window, queries.device) if count > 1 and not square else None
     split = queries.unflatten(-1, (heads, -1)).transpose(1, 2)
-    # Torch's quicker ways to attend have neither a second nor a forward-mode derivative. On a CPU they gain little.
-    differentiable = in_forward_mode() or (queries.is_cpu and torch.is_grad_enabled())
+    # Torch's quicker ways to attend have neither a second nor a forward-mode derivative. On a GPU, their gradients
+    # can also differ from run to run.
+    differentiable = in_forward_mode() or torch.is_grad_enabled()
     with sdpa_kernel(SDPBackend.MATH) if differentiable else nullcontext():
         mixed = F.scaled_dot_product_attention(split, keys, values, mask, is_causal=square)
     return mixed.transpose(1, 2).flatten(2)
@@ -130,7 +149,8 @@ def unroll(
     length, outputs = inputs.shape[1], []
     bounds = [0, *range(chunk - position % chunk, length, chunk), length]
     pieces = inputs.split([end - start for start, end in pairwise(bounds)], dim=1)
-    for start, piece in zip(bounds, pieces, strict=False):
-        output, histories = cell(piece, histories, position + start)
-        outputs.append(output)
+    with keeping({}):
+        for start, piece in zip(bounds, pieces, strict=False):
+            output, histories = cell(piece, histories, position + start)
+            outputs.append(output)
     return torch.cat(outputs, dim=1), list(histories)

@@ -14,6 +14,7 @@ import uuid
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from enum import Enum
 from functools import cached_property
 from types import (
@@ -136,6 +137,8 @@ def _parts(value: Any, libraries: set[str]) -> tuple:
         return (value.func,)
     if isinstance(value, weakref.ref):
         return (value(),)
+    if isinstance(value, ContextVar):
+        return value.name, _current(value)
     if isinstance(value, weakref.WeakKeyDictionary):  # a cache, such as that of `singledispatch`
         return ()
     if isinstance(value, (*SLOTS, np.ufunc)):
@@ -143,6 +146,12 @@ def _parts(value: Any, libraries: set[str]) -> tuple:
     if origins.is_library(type(value).__module__) and hasattr(value, "__wrapped__"):  # `cache`, `njit` and the like
         return type(value), value.__wrapped__
     return _pickled_parts(value)
+
+
+def _current(variable: ContextVar) -> tuple:
+    with suppress(LookupError):
+        return (variable.get(),)
+    return ()
 
 
 def _with_hooks_numbered(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from rlt.backend import Unsure, is_unpatched
 from rlt.models import primitives
 
 # Of `primitives.py`, without comments and docstrings. Change it only once the kernels match the new definitions.
-MATCHED = "94db564d306a3f5d"
+MATCHED = "cda1c17dc7b37fac"
 
 
 _approved: list[Any] = []  # the definitions that last passed; comparing with these very objects is quick

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from rlt.backend import Unsure
 from rlt.models.fused.vectors import LANES
-from rlt.models.primitives import EPSILON, Cell, rotation
+from rlt.models.primitives import EPSILON, Cell, rope_table
 
 READ, NEWEST, WRITE, NORM, LINEAR, SWIGLU, GATED_ADD, ROPE, ATTEND = range(9)
 
@@ -267,8 +267,5 @@ def _require(condition: bool, rule: str) -> None:
 @lru_cache(maxsize=128)
 def _angles(position: int, length: int, width: int, heads: int, whole: int) -> Tensor:
     """[length, 2, whole]: cosines and signed sines, which leave the features past `width` alone."""
-    table = torch.zeros(length, 2, whole, dtype=torch.float32, device="cpu")
-    table[:, 0] = 1
-    turns = rotation(torch.arange(position, position + length, device="cpu"), width // heads)
-    table[..., :width] = torch.stack(turns, dim=1).repeat(1, 1, heads)
-    return table
+    table = rope_table(position, position + length, width, heads, whole, torch.float32, torch.device("cpu"))
+    return table.transpose(0, 1).contiguous()

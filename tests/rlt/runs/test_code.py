@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from contextvars import ContextVar
 from functools import cache, partial
 from types import ModuleType
 from typing import NamedTuple
@@ -217,6 +218,7 @@ def module(**names):
         lambda n: lambda: n,
         lambda n: type("Mine", (Register,), {"twice": property(lambda self: n)})(),
         lambda n: {"a", "b", str(n)},
+        lambda n: ContextVar("scale", default=n),
         lambda n: torch.ones(3) * n,
         lambda n: torch.Generator().manual_seed(n).get_state().numpy(),
     ],
