@@ -8,10 +8,11 @@ import torch
 
 import huginn_eval
 from benchmarks.timing import best_of, command
-from huginn_eval import programs
 from huginn_eval.channels import CleanRun, intervene
-from huginn_eval.looped import LoopedHuginn
-from huginn_eval.model import Huginn, Loop, draw_state
+from huginn_eval.depth.looped import LoopedDepth
+from huginn_eval.depth.model import draw_state
+from huginn_eval.families.huginn import STATE_SIGMA, Huginn
+from huginn_eval.prompts import programs
 from huginn_eval.settings import Arm
 from rlt.engine.rollouts import Rollout
 from rlt.mechanism.bench import Bench, state_labels
@@ -35,21 +36,19 @@ def sweep(model: Huginn, ours: torch.Tensor, theirs: torch.Tensor, depth: int) -
 
 def rerun_whole(model: Huginn, ours: torch.Tensor, theirs: torch.Tensor, depth: int) -> list[torch.Tensor]:
     """The same logits, with a whole run from the tokens for each onset."""
-    state, context = (
-        torch.stack([draw_state((ours.shape[1], model.architecture.width), seed) for seed in range(len(ours))]),
-        model.context(ours.shape[1]),
-    )
+    shape, context = (ours.shape[1], model.architecture.width), model.context(ours.shape[1])
+    state = torch.stack([draw_state(shape, seed, STATE_SIGMA) for seed in range(len(ours))])
     logits = [model(ids, depth, state)[:, -1] for ids in (ours, theirs)]
     for onset in range(depth):
-        loop, swapped = Loop(state, model.inject(ours, context)), model.inject(theirs, context)
+        loop, swapped = model.start(ours, context, state), model.start(theirs, context, state).injection
         for step in range(depth):
             loop = model.step(loop._replace(injection=swapped) if step == onset else loop, context)
-        logits.append(model.readout(loop.state, context)[:, -1])
+        logits.append(model.readout(loop, context)[:, -1])
     return logits
 
 
 @torch.enable_grad()
-def site_by_site(model: LoopedHuginn, ids: torch.Tensor) -> torch.Tensor:
+def site_by_site(model: LoopedDepth, ids: torch.Tensor) -> torch.Tensor:
     """The same Jacobians, with backward passes of its own for each site."""
     found, clean = [], Rollout(model, ids)
     for steps in model.readings(ids):
@@ -102,7 +101,7 @@ def measure() -> list[dict]:
         work = flops(model, count, 2, 2 * depth + depth * (depth - 1) // 2, 0)
         size = f"{count} pairs, {depth} recurrences"
         rows.append(row("huginn sweep over onsets", size, partial(sweep, *arguments), baseline, work))
-    looped = LoopedHuginn(model, 8)
+    looped = LoopedDepth(model, 8)
     bench = Bench(looped, "small", Run(Path(), {}), 64, state_labels(looped, [[0]]))
     for count in (2, 20):
         ids = tokens(count, 0)

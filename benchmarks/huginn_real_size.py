@@ -18,15 +18,15 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import torch
+from huginn_eval.architecture import Architecture
 from safetensors.torch import save_file
 
-from huginn_eval import checkpoint
-from huginn_eval.architecture import Architecture
 from huginn_eval.channels import CleanRun, intervene
-from huginn_eval.model import Huginn
+from huginn_eval.families.huginn import Huginn
+from huginn_eval.loading import checkpoint
+from huginn_eval.loading.sources import locate
+from huginn_eval.loading.tokens import depth_prompter
 from huginn_eval.settings import Arm
-from huginn_eval.sources import locate
-from huginn_eval.tokens import huginn_prompter
 from rlt.engine.rollouts import run_arm
 from rlt.mechanism.bench import CLAIMS, control
 
@@ -61,7 +61,7 @@ def load_and_swap(folder: Path) -> dict[str, float]:
     start = time.perf_counter()
     model = checkpoint.load(folder, "bfloat16")
     loaded = time.perf_counter()
-    prompter, depth = huginn_prompter(locate(folder), chat=False), model.architecture.recurrences
+    prompter, depth = depth_prompter(locate(folder), chat=False), model.architecture.recurrences
     recipient, donor = (
         CleanRun(model, torch.tensor([prompter.prompt(f"The capital of {country} is")]), [0], depth)
         for country in ("France", "Italy")

@@ -5,4 +5,4 @@ defaults:
 
 hydra:
   help:
-    header: Train a small Huginn on register programs, with a random depth and truncated gradients.
+    header: Train a small looped model on register programs, with a random depth. family is huginn, ouro or parcae.

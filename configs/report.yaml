@@ -20,5 +20,5 @@ analyses:
   coconut_eval_train: coconut_eval.training:analyse
   coconut_eval_matched: coconut_eval.registers:analyse
   huginn_eval: rlt.mechanism.report:analyse
-  huginn_eval_train: huginn_eval.training:analyse
-  huginn_eval_matched: huginn_eval.comparison:analyse
+  huginn_eval_train: huginn_eval.training.run:analyse
+  huginn_eval_matched: huginn_eval.training.comparison:analyse

@@ -1,18 +1,18 @@
-"""Does a depth-recurrent model carry its answer, or reread it? Huginn, with any decoder as the control."""
+"""Does a depth-recurrent model carry its answer, or reread it? Huginn and its kin, with decoders as controls."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from huginn_eval.model import Huginn
+    from huginn_eval.depth.model import DepthModel
     from rlt.runs.results import Results
 
 
 def load(
     source: str | Path = "small", dtype: Any = "float32", device: Any = "cpu", check_code: bool = True
-) -> "Huginn":
-    """A Huginn from `small`, `huginn`, a folder or a hub id, in float32 or bfloat16."""
-    from huginn_eval import checkpoint
+) -> "DepthModel":
+    """A model of any depth family, from a name such as `small` or `ouro`, a folder or a hub id."""
+    from huginn_eval.loading import checkpoint
 
     return checkpoint.load(source, dtype, device, check_code)
 

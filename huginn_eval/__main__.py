@@ -1,4 +1,4 @@
-"""`python -m huginn_eval`: the experiments on Huginn or a decoder."""
+"""`python -m huginn_eval`: the experiments on a depth family or a decoder."""
 
 from huginn_eval.settings import EvalSettings
 from rlt import cli

@@ -1,17 +1,19 @@
 """`python -m huginn_eval`: refuse what cannot work, load the models, and give them to the engine's experiments."""
 
-from huginn_eval.prompt_sets import choose_pairs
+from huginn_eval.loading.subject import candidates
+from huginn_eval.prompts.choice import choose_pairs
 from huginn_eval.settings import EvalSettings
-from huginn_eval.subject import candidates
 from rlt.engine.cases import encode
 from rlt.mechanism.suite import lacks_channel, run_suite
 from rlt.runs import live
 from rlt.runs.provenance import describe_device, digest
 from rlt.runs.results import Results
 
-# What `all` runs: the published study's experiments on a looped model, and on its control.
+# What `all` runs: the published study's experiments on a looped model, on its control, and on a loop that has
+# no injection to set against its state.
 STUDY = ("depth", "injection", "state", "lens", "patch")
 CONTROL_STUDY = STUDY[1:]
+WITHOUT_INJECTION = ("swap", "depth", "lens", "patch")
 
 
 def evaluate(settings: EvalSettings) -> Results:
@@ -27,5 +29,6 @@ def evaluate(settings: EvalSettings) -> Results:
     models = {one.name: one.load() for one in found}
     hashes = {"configs": digest([one.source.read_json("config.json") for one in found])}
     held = [[type(model), *live.classes_in(model.module)] for model in models.values()]
-    study = CONTROL_STUDY if first.is_decoder else STUDY
+    looped_study = WITHOUT_INJECTION if lacks_channel(first.channels, "injection") else STUDY
+    study = CONTROL_STUDY if first.is_decoder else looped_study
     return run_suite("huginn_eval", settings, settings, models, pairs, study, hashes, held)

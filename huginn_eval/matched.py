@@ -4,4 +4,4 @@ from huginn_eval.settings import MatchedSettings
 from rlt import cli
 
 if __name__ == "__main__":
-    cli.main("huginn_matched", MatchedSettings, "huginn_eval.comparison:compare")
+    cli.main("huginn_matched", MatchedSettings, "huginn_eval.training.comparison:compare")

@@ -54,6 +54,7 @@ class EvalSettings(Options, RunSettings):
 class TrainSettings(RunSettings, Recipe):
     """A step's depth is `min_recurrences` plus a Poisson draw whose rate is log-normal."""
 
+    family: Literal["huginn", "ouro", "parcae"] = "huginn"
     width: int = Field(64, ge=2, le=2048)
     heads: Count = 4
     mlp_width: int = Field(160, ge=1, le=8192)
@@ -76,10 +77,18 @@ class TrainSettings(RunSettings, Recipe):
             raise ValueError(f"width {self.width} does not split into {self.heads} heads of even width")
         return self
 
+    @model_validator(mode="after")
+    def _options_are_used(self) -> Self:
+        unused = ("prelude", "coda", "backprop") if self.family == "ouro" else ()
+        if given := [name for name in unused if getattr(self, name) != TrainSettings.model_fields[name].default]:
+            raise ValueError(f"Ouro has only a core, and gradients through all recurrences, so it takes no {given[0]}")
+        return self
+
 
 class MatchedSettings(TrainSettings):
     """The same trainer at the size of the default RLT."""
 
+    family: Literal["huginn"] = "huginn"
     core: int = Field(1, ge=1, le=16)
     mlp_width: int = Field(128, ge=1, le=8192)
     batch_size: int = Field(128, ge=1, le=65_536)

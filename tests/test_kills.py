@@ -27,7 +27,7 @@ PRELOAD = [
     "rlt.training.loop",
     "rlt.mechanism.programs.probing",
     "coconut_eval.training",
-    "huginn_eval.training",
+    "huginn_eval.training.run",
     "numba",
 ]
 

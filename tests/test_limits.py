@@ -10,7 +10,7 @@ import rlt
 from coconut_eval import settings as coconut
 from coconut_eval.training import train as train_coconut
 from huginn_eval import settings as huginn
-from huginn_eval.training import train as train_huginn
+from huginn_eval.training.run import train as train_huginn
 from rlt import checkpoint
 from rlt.mechanism.programs.subject import require_room_to_run
 from rlt.models.footprint import layer_parameters

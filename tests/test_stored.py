@@ -16,8 +16,8 @@ import torch
 import coconut_eval
 import huginn_eval
 import rlt
-from huginn_eval.learner import Registers, correct
 from huginn_eval.settings import TrainSettings
+from huginn_eval.training.learner import Registers, correct
 from rlt.causal.lenses import LensFit
 from rlt.runs.results import select
 

@@ -6,4 +6,6 @@ defaults:
 
 hydra:
   help:
-    header: Does a model carry its answer, or reread it? model is small, huginn, qwen, a folder or a hub id.
+    header: >-
+      Does a model carry its answer, or reread it? model is small, ouro_small, huginn, ouro, recurrent_llama, parcae,
+      hrm_text, qwen, a folder or a hub id.

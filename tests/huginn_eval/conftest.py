@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -6,9 +7,8 @@ import transformers
 from safetensors.torch import load_file
 
 import huginn_eval
-from huginn_eval.architecture import Architecture
-from huginn_eval.model import Huginn
-from huginn_eval.sources import SMALL
+from huginn_eval.families.huginn import Huginn, HuginnArchitecture
+from huginn_eval.loading.sources import SMALL
 from rlt.seeding import seeded_torch
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 6, "vocab_size": 16}
@@ -41,7 +41,7 @@ def tiny(reference):
 def random_huginn():
     sizes = {"width": 16, "heads": 2, "mlp_width": 24, "prelude": 2, "core": 2, "coda": 2}
     with seeded_torch(0):
-        model = Huginn(Architecture(**sizes, vocabulary=16, context=32, recurrences=4)).requires_grad_(False)
+        model = Huginn(HuginnArchitecture(**sizes, vocabulary=16, context=32, recurrences=4)).requires_grad_(False)
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
     return model
@@ -64,6 +64,41 @@ def qwen_folder(random_decoder, tmp_path_factory):
     random_decoder("qwen3").save_pretrained(folder)
     transformers.PreTrainedTokenizerFast(tokenizer_file=str(SMALL / "tokenizer.json")).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def hrm_text():
+    """transformers' own model, which is the oracle of ours."""
+    if not hasattr(transformers, "HrmTextForCausalLM"):
+        pytest.skip("this transformers has no HRM-Text")
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 3}
+    config = transformers.HrmTextConfig(
+        **sizes, head_dim=10, vocab_size=96, H_cycles=3, L_cycles=2, initializer_range=0.1
+    )
+    with seeded_torch(0):
+        model = transformers.HrmTextForCausalLM(config).requires_grad_(False).eval()
+        model.model.z_L_init.normal_()
+    return model
+
+
+@pytest.fixture
+def family_folder(request, tmp_path):
+    """Makes a copy of a family's tiny random model, with any changes to its config, that reads register programs."""
+
+    def make(family, **changes):
+        folder = tmp_path / family
+        if family == "hrm_text":
+            request.getfixturevalue("hrm_text").save_pretrained(folder)
+        else:
+            folder.mkdir()
+            for path in (request.getfixturevalue("shared") / "reference" / family / "tiny").iterdir():
+                shutil.copyfile(path, folder / path.name)
+        shutil.copyfile(SMALL / "tokenizer.json", folder / "tokenizer.json")
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        return folder
+
+    return make
 
 
 @pytest.fixture

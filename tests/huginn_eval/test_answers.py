@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from huginn_eval.sources import locate
-from huginn_eval.templates import template_pairs
-from huginn_eval.tokens import huginn_prompter
+from huginn_eval.loading.sources import locate
+from huginn_eval.loading.tokens import depth_prompter
+from huginn_eval.prompts.templates import template_pairs
 from rlt.engine.answers import judge
 from rlt.engine.cases import at_decision, encode
 from rlt.engine.decoding import decode
@@ -27,7 +27,7 @@ def speaking(prompter):
 
 @pytest.fixture(scope="module")
 def prompter(reference):
-    return huginn_prompter(locate(reference / "released"), chat=False)
+    return depth_prompter(locate(reference / "released"), chat=False)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_an_early_verdict_is_the_final_one(first, second, tail):
 
 
 def test_there_is_one_start_token_however_the_prompt_is_made(prompter, reference):
-    chat = huginn_prompter(locate(reference / "released"), chat=True).prompt("Hello")
+    chat = depth_prompter(locate(reference / "released"), chat=True).prompt("Hello")
     assert prompter.prompt("Hello") == prompter.prompt("<|begin_text|>Hello") == prompter.tokenizer.encode("Hello").ids
     assert chat.count(START) == prompter.prompt("Hello").count(START) == 1
     assert prompter.tokenizer.decode(chat, skip_special_tokens=False) == (

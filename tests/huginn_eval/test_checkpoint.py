@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 
 import pytest
@@ -7,9 +8,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import huginn_eval
-from huginn_eval import checkpoint
-from huginn_eval.architecture import Architecture
-from huginn_eval.model import Huginn
+from huginn_eval.families.huginn import Huginn, HuginnArchitecture
+from huginn_eval.loading.layout import layout_of, released_shapes
 
 SECOND = "model-00002-of-00004.safetensors"
 
@@ -48,10 +48,10 @@ def test_keys_and_sizes_are_those_of_the_released_index(reference):
         for name in ("config.json", "model.safetensors.index.json")
     )
     with torch.device("meta"):
-        shapes = checkpoint.released_shapes(Huginn(Architecture.from_config(config, "huginn")))
+        shapes = released_shapes(layout_of(Huginn(HuginnArchitecture.from_config(config, "huginn"))))
     assert set(shapes) | {"lm_head.weight", "freqs_cis"} == set(index["weight_map"])
     redundant = 65536 * 5280 + 4096 * 96
-    assert 4 * (sum(shape.numel() for shape in shapes.values()) + redundant) == index["metadata"]["total_size"]
+    assert 4 * (sum(math.prod(shape) for shape in shapes.values()) + redundant) == index["metadata"]["total_size"]
 
 
 def test_shards_load_in_both_types(sharded, expected):
@@ -105,10 +105,11 @@ def test_a_missing_or_truncated_shard_is_named(sharded):
     ("changes", "message"),
     [
         ({"n_embd": 2**20, "intermediate_size": 2**22}, "cannot fit"),
-        ({"model_type": "ouro"}, "Ouro"),
-        ({"model_type": "parcae"}, "Parcae"),
-        ({"qk_bias": False}, r"Recurrent-\*"),
-        ({"model_type": "llama"}, "not 'huginn_raven'"),
+        ({"model_type": "ouro"}, "looks like Ouro"),
+        ({"model_type": "parcae"}, "looks like Parcae"),
+        ({"qk_bias": False}, "looks like Recurrent-Llama.*tie_embeddings"),
+        ({"num_key_value_heads": 2}, "looks like Huginn.*num_key_value_heads"),
+        ({"model_type": "llama"}, "is no Huginn"),
         ({"intermediate_size": 8}, "has shape"),
         ({"n_layers_in_recurrent_block": 1}, "does not use"),
     ],
@@ -122,7 +123,7 @@ def test_other_configs_are_refused(small_copy, changes, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda weights: {key: value for key, value in weights.items() if "norm_3" not in key}, "no norm_3"),
+        (lambda weights: {key: value for key, value in weights.items() if "norm_3" not in key}, "lacks 4 .*norm_3"),
         (lambda weights: weights | {"lm_head.weight": -weights["transformer.wte.weight"]}, "ties the two"),
         (lambda weights: weights | {"transformer.ln_f.weight": torch.ones(64)}, "do not have the hash"),
         (lambda weights: {"something": torch.ones(1)}, "lacks"),
@@ -134,19 +135,10 @@ def test_other_weights_are_refused(small_copy, change, message):
         huginn_eval.load(small_copy)
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("smcleish/Recurrent-Llama-3.2-train-recurrence-32", "no norm_3"),
-        ("ByteDance/Ouro-1.4B", "no injection"),
-        ("SandyResearch/parcae-140m", "second input path"),
-        ("smal", "is not small, huginn"),
-    ],
-)
-def test_names_are_refused_without_the_hub(name, message, monkeypatch):
+def test_a_misspelt_name_is_refused_without_the_hub(monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)
-    with pytest.raises(ValueError, match=message):
-        huginn_eval.load(name)
+    with pytest.raises(ValueError, match="is not small, ouro_small, huginn"):
+        huginn_eval.load("smal")
 
 
 def test_pickled_weights_are_never_read(small_copy):

@@ -6,11 +6,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from huginn_eval import decoder
-from huginn_eval.decoder import Decoder
+from huginn_eval.families import decoder
+from huginn_eval.families.decoder import Decoder
+from huginn_eval.loading.sources import locate
+from huginn_eval.loading.tokens import decoder_prompter
 from huginn_eval.settings import DampedLoop
-from huginn_eval.sources import locate
-from huginn_eval.tokens import decoder_prompter
 from rlt.engine.arms import Site, Write
 from rlt.engine.conformance import faults
 from rlt.engine.rollouts import Rollout, run_arm

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import huginn_eval
-from huginn_eval.looped import LoopedHuginn
+from huginn_eval.depth.looped import LoopedDepth
 from rlt.mechanism import swaps
 from rlt.mechanism.report import analyse
 from rlt.runs.files import read_rows
@@ -20,7 +20,7 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def run(tmp_path, monkeypatch):
     """Without the files of the report, whose figures take most of a small run's time."""
     monkeypatch.setattr("rlt.runs.run.export", lambda results: None)
-    monkeypatch.setattr("huginn_eval.prompt_sets.HELD_OUT", 8)
+    monkeypatch.setattr("huginn_eval.prompts.choice.HELD_OUT", 8)
     defaults = {"pairs": 12, "logger": "none", "lens": {"prompts": 2}}
     return lambda out="run", **options: huginn_eval.evaluate(**defaults | options, out=str(tmp_path / out))
 
@@ -89,7 +89,7 @@ def test_a_run_fails_if_all_channels_misses_one(run, monkeypatch):
 
 
 def test_a_run_fails_if_the_model_is_not_repeatable(run, monkeypatch):
-    monkeypatch.setattr(LoopedHuginn, "unembed", lambda self, x: self.model.unembed(x + torch.rand_like(x)))
+    monkeypatch.setattr(LoopedDepth, "unembed", lambda self, x: self.model.unembed(x + torch.rand_like(x)))
     with pytest.raises(ValueError, match="identity changes nothing' failed"):
         run(experiment="patch")
 
@@ -166,7 +166,7 @@ def test_a_model_that_is_never_right_gets_null_rates(run, tmp_path):
     ],
 )
 def test_impossible_requests_are_refused_before_weights_are_read(run, qwen_folder, monkeypatch, options, message):
-    for loader in ("huginn_eval.checkpoint.load", "huginn_eval.decoder.load"):
+    for loader in ("huginn_eval.loading.checkpoint.load", "huginn_eval.families.decoder.load"):
         monkeypatch.setattr(loader, None)
     with pytest.raises(ValueError, match=message):
         run(**{key: str(qwen_folder) if value == "QWEN" else value for key, value in options.items()})
@@ -212,8 +212,8 @@ def test_smollm2_answers_fifty_template_pairs(run, monkeypatch):
 
 
 def test_the_identity_control_fails_when_the_blocks_are_run_wrongly(run, monkeypatch):
-    step = LoopedHuginn.step
-    monkeypatch.setattr(LoopedHuginn, "step", lambda self, loop, ids, k: loop if k == 2 else step(self, loop, ids, k))
+    step = LoopedDepth.step
+    monkeypatch.setattr(LoopedDepth, "step", lambda self, loop, ids, k: loop if k == 2 else step(self, loop, ids, k))
     with pytest.raises(ValueError, match="identity changes nothing' failed"):
         run(experiment="patch")
 

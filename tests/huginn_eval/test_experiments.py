@@ -7,10 +7,10 @@ import torch
 from scipy import stats
 from torch.testing import assert_close
 
-from huginn_eval import programs
-from huginn_eval.decoder import Decoder
-from huginn_eval.looped import LoopedHuginn
-from huginn_eval.model import draw_state
+from huginn_eval.depth.looped import LoopedDepth
+from huginn_eval.depth.model import draw_state
+from huginn_eval.families.decoder import Decoder
+from huginn_eval.prompts import programs
 from rlt.engine.cases import Case, encode
 from rlt.engine.looped import Looped
 from rlt.engine.prompters import Tokenized
@@ -37,7 +37,8 @@ def bench(tmp_path):
 
 
 def initial_states(model, time, seeds):
-    return torch.stack([draw_state((time, model.architecture.width), seed) for seed in seeds])
+    sizes = model.architecture
+    return torch.stack([draw_state((time, sizes.width), seed, sizes.state_sigma) for seed in seeds])
 
 
 def test_patching_equals_hooks_on_the_models_own_forward_pass(random_decoder, bench):
@@ -83,7 +84,8 @@ def test_jacobians_equal_the_full_jacobian_summed_and_averaged(random_huginn, be
     expected = torch.zeros(16, 16)
     for tokens, seed in prompts:
         context, ids = model.context(len(tokens)), torch.tensor([tokens])
-        injection = model.inject(ids, context)
+        initial = initial_states(model, len(tokens), [seed])
+        injection = model.start(ids, context, initial).injection
 
         def through(blocks, x, context=context):
             for block in blocks:
@@ -93,14 +95,14 @@ def test_jacobians_equal_the_full_jacobian_summed_and_averaged(random_huginn, be
         def recur(state, injection=injection):
             return through(model.core_block, model.adapter(torch.cat([state, injection], -1)))
 
-        first = recur(initial_states(model, len(tokens), [seed]))
+        first = recur(initial)
         full = torch.autograd.functional.jacobian(lambda s: through(model.coda, model.ln_f(recur(s))), first)
         expected += full[0, 1:, :, 0, 1:].sum(0).mean(1)
-    assert_close(jacobians.summed(bench(LoopedHuginn(model, 2)), prompts, skip=1)[0], expected, atol=1e-4, rtol=1e-4)
+    assert_close(jacobians.summed(bench(LoopedDepth(model, 2)), prompts, skip=1)[0], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_jacobian_fit_resumes_and_ignores_the_batch_size(random_huginn, bench, monkeypatch):
-    stack, settings, calls = LoopedHuginn(random_huginn, 2), LensSettings(prompts=6), []
+    stack, settings, calls = LoopedDepth(random_huginn, 2), LensSettings(prompts=6), []
     whole, trials = jacobians.fit(bench(stack, 8), CASES, settings)
     real = jacobians.summed
 
@@ -119,7 +121,7 @@ def test_a_jacobian_fit_resumes_and_ignores_the_batch_size(random_huginn, bench,
 
 
 def test_the_coda_lens_ranks_both_answers_as_a_stopped_run_does(random_huginn, bench):
-    trials, case = lens.measure(bench(LoopedHuginn(random_huginn, 3)), CASES, None), CASES[3]
+    trials, case = lens.measure(bench(LoopedDepth(random_huginn, 3)), CASES, None), CASES[3]
     (trial,) = select(trials, pair=case.pair.key, lens="coda", step=1)
     state = initial_states(random_huginn, 9, [case.seed])
     for side, ids in enumerate((case.recipient, case.donor)):
@@ -133,7 +135,7 @@ def test_a_flat_readout_ranks_nothing_first():
 
 
 def test_convergence_is_measured_against_the_final_output(random_huginn, bench):
-    trials, case = depth.measure(bench(LoopedHuginn(random_huginn, 3)), CASES, draws=2), CASES[1]
+    trials, case = depth.measure(bench(LoopedDepth(random_huginn, 3)), CASES, draws=2), CASES[1]
     state = initial_states(random_huginn, 9, [case.seed])
     early, final = (random_huginn(torch.tensor([case.recipient]), n, state)[0, -1].softmax(-1) for n in (1, 3))
     first, _, last = select(trials, kind="convergence", pair=case.pair.key)

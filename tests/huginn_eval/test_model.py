@@ -8,7 +8,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 from huginn_eval.channels import CleanRun, intervene
-from huginn_eval.model import Loop, draw_state
+from huginn_eval.depth.injected import Loop
+from huginn_eval.depth.model import draw_state
 from huginn_eval.settings import Arm
 from rlt.engine.arms import Site, Write
 from rlt.engine.rollouts import run_arm
@@ -35,7 +36,7 @@ def test_logits_match_the_original_code_at_every_depth(tiny, expected):
 
 def test_channels_and_swap_match_the_original_code(tiny, expected):
     context = tiny.context(11)
-    loop = Loop(expected["initial_state"], tiny.inject(expected["input_ids"], context))
+    loop = tiny.start(expected["input_ids"], context, expected["initial_state"])
     assert_close(loop.injection, expected["injection"], **CLOSE)
     for state in expected["states"]:
         loop = tiny.step(loop, context)
@@ -43,11 +44,11 @@ def test_channels_and_swap_match_the_original_code(tiny, expected):
     loop = Loop(expected["states"][4], loop.injection.flip(0))
     for _ in range(3):
         loop = tiny.step(loop, context)
-    assert_close(tiny.readout(loop.state, context), expected["logits_injection_swapped_from_5"], **CLOSE)
+    assert_close(tiny.readout(loop, context), expected["logits_injection_swapped_from_5"], **CLOSE)
 
 
 def test_the_experiments_count_onsets_as_the_reference_does(tiny, expected, monkeypatch):
-    monkeypatch.setattr("huginn_eval.looped.LoopedHuginn._initial_states", lambda *_: expected["initial_state"])
+    monkeypatch.setattr("huginn_eval.depth.looped.LoopedDepth._initial_states", lambda *_: expected["initial_state"])
     recipient, donor = (
         CleanRun(tiny, ids, [0, 1], 8) for ids in (expected["input_ids"], expected["input_ids"].flip(0))
     )
@@ -64,7 +65,7 @@ def test_arms_equal_whole_runs_from_the_swapped_state(random_huginn, step):
         ("state", IDS, donor.state(step).state),
         ("injection", other, recipient.state(step).state),
         ("all_channels", other, donor.state(step).state),
-        ("reset", IDS, torch.stack([draw_state((5, 16), seed) for seed in (4, 5)])),
+        ("reset", IDS, torch.stack([draw_state((5, 16), seed, 0.4**0.5) for seed in (4, 5)])),
     ]:
         assert_close(intervene(recipient, donor, ARMS[arm], step), model(ids, 4 - step, state)[:, -1], **CLOSE)
 
@@ -130,10 +131,10 @@ def test_cached_generation_equals_uncached_and_single(tiny, stop):
 
 
 def test_the_initial_state_is_a_truncated_normal_addressed_by_position():
-    state = draw_state((200, 100), seed=0)
+    state = draw_state((200, 100), 0, 0.4**0.5)
     assert stats.kstest(state.flatten(), stats.truncnorm(-3, 3, scale=0.4**0.5).cdf).pvalue > 0.01
     assert state.abs().max() <= 3 * 0.4**0.5 + 1e-4
-    assert torch.equal(draw_state((7, 100), seed=0), state[:7])
+    assert torch.equal(draw_state((7, 100), 0, 0.4**0.5), state[:7])
 
 
 @pytest.mark.parametrize(

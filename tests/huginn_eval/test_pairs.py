@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from huginn_eval.templates import template_pairs
+from huginn_eval.prompts.templates import template_pairs
 from rlt.data.pair_files import REQUIRED, parse_pairs, read_pairs
 from rlt.engine.pairs import Pair, assign_groups, assign_splits, check_splits
 

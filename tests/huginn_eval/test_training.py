@@ -7,11 +7,11 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import huginn_eval
-from huginn_eval import programs
-from huginn_eval.comparison import compare
-from huginn_eval.learner import HuginnLearner, Registers, depth_at, truncated_logits, untrained
+from huginn_eval.prompts import programs
 from huginn_eval.settings import MatchedSettings, TrainSettings
-from huginn_eval.training import train
+from huginn_eval.training.comparison import compare
+from huginn_eval.training.learner import DepthLearner, Registers, correct, depth_at, truncated_logits, untrained
+from huginn_eval.training.run import train
 from rlt.engine.prompters import Tokenized
 from rlt.mechanism.programs.pairs import held_out_pairs
 from rlt.runs.results import select
@@ -22,7 +22,7 @@ TINY = {"width": 8, "heads": 2, "mlp_width": 8, "steps": 6, "validate_every": 2,
 @pytest.fixture
 def trained(tmp_path, monkeypatch):
     monkeypatch.setattr("rlt.runs.run.export", lambda results: None)
-    monkeypatch.setattr("huginn_eval.training.TEST_PROGRAMS", 16)
+    monkeypatch.setattr("huginn_eval.training.run.TEST_PROGRAMS", 16)
 
     def run(out, **options):
         results = train(TrainSettings(**TINY | options, out=str(tmp_path / out), logger="none"))
@@ -76,7 +76,7 @@ def test_gradients_stop_before_the_last_recurrences(depth, reached):
 
 def test_training_resumes_tensor_for_tensor_into_a_loadable_folder(trained, monkeypatch):
     results, whole = trained("whole")
-    real, steps = HuginnLearner.loss, []
+    real, steps = DepthLearner.loss, []
 
     def failing_once(self, batch):
         steps.append(self.steps_done)
@@ -84,13 +84,38 @@ def test_training_resumes_tensor_for_tensor_into_a_loadable_folder(trained, monk
             raise OSError("the power went")
         return real(self, batch)
 
-    monkeypatch.setattr(HuginnLearner, "loss", failing_once)
+    monkeypatch.setattr(DepthLearner, "loss", failing_once)
     with pytest.raises(OSError, match="power"):
         trained("resumed")
     assert_close(trained("resumed")[1], whole, atol=0, rtol=0)
     assert steps == [0, 1, 2, 3, 2, 3, 4, 5]
     assert results.summary["passed_gate"] is False
     assert sum(p.numel() for p in huginn_eval.load(results.folder).parameters()) == results.summary["parameters"]
+
+
+@pytest.mark.parametrize("family", ["ouro", "parcae"])
+def test_every_weight_of_the_other_loops_is_trained_and_saved(trained, family):
+    options = {"family": family, "width": 32, "steps": 2, "weight_decay": 0, "min_recurrences": 5}
+    results, _ = trained("run", **options)
+    model, before = huginn_eval.load(results.folder), untrained(TrainSettings(**TINY | options))
+    assert type(model) is type(before) and results.summary["family"] == family
+    assert not [key for key, value in before.state_dict().items() if torch.equal(value, model.state_dict()[key])]
+    (row,) = select(results.trials, kind="test", recurrences=3)
+    assert correct(model, Registers(TrainSettings(**TINY | options)).draw("test", 16), 3).tolist() == row["correct"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"family": "ouro", "coda": 2}, "takes no coda"),
+        ({"family": "parcae", "core": 3, "width": 32}, "even number of blocks"),
+        ({"family": "parcae"}, "width of at least 32"),
+    ],
+)
+def test_sizes_that_a_family_cannot_have_are_refused(trained, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        trained("run", **options)
+    assert not (tmp_path / "run").exists()
 
 
 def test_the_matched_run_has_the_studys_size_and_rows(tmp_path, monkeypatch):
@@ -122,7 +147,7 @@ def test_cuda_trains_as_the_cpu_does(trained):
 def test_other_code_is_refused(trained, monkeypatch):
     results, _ = trained("run")
     assert huginn_eval.load(results.folder, "bfloat16").wte.weight.dtype == torch.bfloat16
-    monkeypatch.setattr("huginn_eval.model.swiglu", lambda x: x.chunk(2, -1)[0].relu())
+    monkeypatch.setattr("huginn_eval.families.huginn.swiglu", lambda x: x.chunk(2, -1)[0].relu())
     with pytest.raises(ValueError, match="does not compute what was saved"):
         huginn_eval.evaluate(model=str(results.folder), experiment="depth", logger="none")
     huginn_eval.load(results.folder, check_code=False)

@@ -5,11 +5,11 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-from huginn_eval.sources import Source
+from huginn_eval.loading.sources import Source
 from rlt.engine.prompters import Prompter, Tokenized
 
 
-def huginn_prompter(source: Source, chat: bool, system: str | None = None) -> Prompter:
+def depth_prompter(source: Source, chat: bool, system: str | None = None) -> Prompter:
     if not (source.folder / "tokenizer.json").is_file():
         raise ValueError(f"{source.name} has no tokenizer.json, which the experiments need to read prompts")
     if chat:

@@ -1,9 +1,9 @@
 """Which pairs a run uses: the templates, register programs or a user's file."""
 
-from huginn_eval.programs import register_pairs
+from huginn_eval.loading.sources import Source
+from huginn_eval.prompts.programs import register_pairs
+from huginn_eval.prompts.templates import template_pairs
 from huginn_eval.settings import EvalSettings, TrainSettings
-from huginn_eval.sources import Source
-from huginn_eval.templates import template_pairs
 from rlt.data.pair_files import read_pairs
 from rlt.engine.pairs import HELD_OUT, Pair
 from rlt.runs.files import require_format

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from huginn_eval import checkpoint
-from huginn_eval.architecture import MODEL_TYPE, refuse_look_alike
-from huginn_eval.looped import LoopedHuginn
+from huginn_eval.depth.looped import LoopedDepth
+from huginn_eval.families import family_of
+from huginn_eval.loading import checkpoint
+from huginn_eval.loading.sources import Source, locate
+from huginn_eval.loading.tokens import decoder_prompter, depth_prompter
 from huginn_eval.settings import MAX_RECURRENCES, DampedLoop, EvalSettings
-from huginn_eval.sources import Source, locate
-from huginn_eval.tokens import decoder_prompter, huginn_prompter
 from rlt.engine.looped import Channel, Looped
 from rlt.engine.prompters import Prompter
 
@@ -40,30 +40,31 @@ def candidates(settings: EvalSettings) -> list[Candidate]:
         loop = DampedLoop() if any(one.is_decoder for one in found) else settings.loop
         found.append(_candidate(locate(source), settings, loop, taken=[one.name for one in found]))
     if settings.loop != DampedLoop() and not any(one.is_decoder for one in found):
-        raise ValueError("loop repeats the layers of a decoder; a Huginn's depth is set by recurrences=")
+        raise ValueError("loop repeats the layers of a decoder; a looped model's depth is set by recurrences=")
     if settings.recurrences and all(one.is_decoder for one in found):
-        raise ValueError("recurrences is a Huginn's depth; a decoder is looped by loop.repeats=")
+        raise ValueError("recurrences is a looped model's depth; a decoder is looped by loop.repeats=")
     return found
 
 
 def _candidate(source: Source, settings: EvalSettings, loop: DampedLoop, taken: list[str]) -> Candidate:
-    config = source.read_json("config.json")
-    refuse_look_alike(str(config.get("model_type")))
-    is_huginn = config.get("model_type") == MODEL_TYPE
+    family = family_of(source.read_json("config.json"))
     dtype, device = checkpoint.resolve_dtype(settings.dtype), torch.device(settings.device)
-    name = source.name if is_huginn or loop.repeats == 1 else f"{source.name} looped {loop.repeats} times"
+    name = source.name if family or loop.repeats == 1 else f"{source.name} looped {loop.repeats} times"
     name = f"{name} (control)" if name in taken else name
-    if is_huginn:
-        architecture = checkpoint.inspect(source, dtype, device).architecture
-        recurrences = settings.recurrences or min(architecture.recurrences, MAX_RECURRENCES)
-        prompter = huginn_prompter(source, settings.as_chat, settings.system)
+    if family:
+        skeleton = checkpoint.inspect(source, dtype, device)
+        recurrences = settings.recurrences or min(skeleton.architecture.recurrences, MAX_RECURRENCES)
+        empty = LoopedDepth(skeleton, recurrences)
+        with_tokenizer = locate(skeleton.TOKENIZERS[source.name]) if source.name in skeleton.TOKENIZERS else source
+        prompter = depth_prompter(with_tokenizer, settings.as_chat, settings.system)
 
-        def read_huginn() -> Looped:
-            return LoopedHuginn(checkpoint.load(source, dtype, device, settings.check_code), recurrences)
+        def read_family() -> Looped:
+            model = checkpoint.load(source, dtype, device, settings.check_code)
+            return LoopedDepth(model, recurrences, bidirectional=model.prefix_lm)
 
-        return Candidate(name, source, False, LoopedHuginn.channels, prompter, architecture.context, read_huginn)
+        return Candidate(name, source, False, empty.channels, prompter, empty.max_tokens, read_family)
 
-    from huginn_eval import decoder  # transformers takes seconds to import
+    from huginn_eval.families import decoder  # transformers takes seconds to import
 
     context = decoder.inspect(source, loop, dtype, device)
     prompter = decoder_prompter(source, settings.as_chat, settings.system)

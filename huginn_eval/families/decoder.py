@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from huginn_eval.model import Hidden, wide_linear
+from huginn_eval.depth.layers import Hidden, wide_linear
+from huginn_eval.loading.sources import Source
 from huginn_eval.settings import DampedLoop
-from huginn_eval.sources import Source
 from rlt.engine.looped import Activation, Channel, Inputs, Logits, Looped, Vectors
 from rlt.engine.rollouts import Rollout
 from rlt.runs.memory import require_room_to_load
@@ -191,7 +191,7 @@ def inspect(source: Source, loop: DampedLoop, dtype: torch.dtype, device: torch.
     model_type = source.read_json("config.json").get("model_type")
     if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise ValueError(
-            f"{source.name} has model_type {model_type!r}, which is neither Huginn nor a decoder that "
+            f"{source.name} has model_type {model_type!r}, which is neither a looped family of ours nor a decoder that "
             "transformers implements; code that comes with a checkpoint is never run"
         )
     config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from huginn_eval import programs
-from huginn_eval.looped import LoopedHuginn
-from huginn_eval.model import Huginn
+from huginn_eval.depth.looped import LoopedDepth
+from huginn_eval.families.huginn import Huginn
+from huginn_eval.prompts import programs
 from huginn_eval.settings import MatchedSettings
-from huginn_eval.training import fit_and_save, history_section, require_room
+from huginn_eval.training.run import fit_and_save, history_section, require_room
 from rlt.causal.checks import worst_checks
 from rlt.causal.gate import gate_failure
 from rlt.causal.rates import in_words, rate
@@ -39,7 +39,7 @@ def compare(settings: MatchedSettings) -> Results:
 
     def measure(run: Run) -> list[Row]:
         model, trials = fit_and_save(settings, run)
-        looped = LoopedHuginn(model, settings.recurrences)
+        looped = LoopedDepth(model, settings.recurrences)
         looped.prompter = Tokenized(programs.tokenizer())
         arms = [(name, ROLE_ARMS.get(name)) for name in (*CONTROLS, "state", "injection")]
         for prefix, part in pairs.items():

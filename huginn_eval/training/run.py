@@ -1,13 +1,15 @@
-"""`python -m huginn_eval.train`: train a small Huginn, save it in the released layout, and test it."""
+"""`python -m huginn_eval.train`: train a small Huginn, Ouro or Parcae, save it in the released layout, and test it."""
 
 from functools import partial
 
 import torch
 
-from huginn_eval import checkpoint, programs
-from huginn_eval.learner import HuginnLearner, Registers, correct
-from huginn_eval.model import Huginn
+from huginn_eval.depth.model import DepthModel
+from huginn_eval.families import CLASSES, model_class
+from huginn_eval.loading import checkpoint
+from huginn_eval.prompts import programs
 from huginn_eval.settings import TrainSettings
+from huginn_eval.training.learner import DepthLearner, Registers, architecture_of, correct, depth_at
 from rlt.causal.rates import in_words, rate
 from rlt.runs import figures, witness
 from rlt.runs.files import FORMAT, Row, write_atomically, write_json
@@ -19,6 +21,7 @@ from rlt.training.loop import fit
 
 GATE, GATE_AT_ONE = 0.99, 0.6  # a model passes if it is right at its depth, and cannot do without its loop
 TEST_PROGRAMS = 1024
+DEPTHS_TRIED = 2000  # steps, among which the deepest stands for the whole training's
 BLOCK_WIDTHS = 26  # what a block keeps of a token for the backward pass, beside its MLP
 
 
@@ -27,28 +30,32 @@ def train(settings: TrainSettings) -> Results:
         model, trials = fit_and_save(settings, run)
         return trials + _test(model, settings)
 
+    architecture_of(settings)  # sizes that the family cannot have are refused before a folder is made
     require_room(settings)
-    root = "checkpoints/local"
-    return execute("huginn_eval.train", settings, measure, analyse, label="huginn", held=[Huginn], root=root)
+    root, held = "checkpoints/local", [model_class(settings.family)]
+    return execute("huginn_eval.train", settings, measure, analyse, label=settings.family, held=held, root=root)
 
 
 def require_room(settings: TrainSettings) -> None:
     width, tokens = settings.width, settings.length + 1
-    blocks = settings.prelude + settings.coda
+    blocks, backprop = settings.prelude + settings.coda, settings.backprop
+    if settings.family == "ouro":
+        blocks, backprop = 0, max(depth_at(step, settings) for step in range(min(settings.steps, DEPTHS_TRIED)))
     parameters = (blocks + settings.core) * width * (4 * width + 3 * settings.mlp_width)
     each_block = BLOCK_WIDTHS * width + 4 * settings.mlp_width
-    activations = settings.batch_size * tokens * (blocks + settings.backprop * settings.core) * each_block
+    activations = settings.batch_size * tokens * (blocks + backprop * settings.core) * each_block
     testing = TEST_PROGRAMS * tokens * each_block
     require_room_to_train(parameters, max(activations, testing), settings.processes, settings.device)
 
 
-def fit_and_save(settings: TrainSettings, run: Run) -> tuple[Huginn, list[Row]]:
+def fit_and_save(settings: TrainSettings, run: Run) -> tuple[DepthModel, list[Row]]:
     """The trained model on the run's device, with its history and a trial that describes it."""
-    learner = HuginnLearner(settings)
+    learner = DepthLearner(settings)
     history = fit(learner, Registers(settings), run, settings.device)
     model = learner.model.requires_grad_(False).eval()
     run.hashes["weights"] = fingerprint(model.state_dict())
     about = {
+        "family": settings.family,
         "steps": settings.steps,
         "examples": settings.steps * settings.batch_size,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
@@ -64,7 +71,7 @@ def fit_and_save(settings: TrainSettings, run: Run) -> tuple[Huginn, list[Row]]:
 
 
 @torch.no_grad()
-def _test(model: Huginn, settings: TrainSettings) -> list[Row]:
+def _test(model: DepthModel, settings: TrainSettings) -> list[Row]:
     batch = tuple(part.to(settings.device) for part in Registers(settings).draw("test", TEST_PROGRAMS))
     depths = sorted({1, 2, 3, 4, settings.recurrences, 4 * settings.recurrences})
     return [{"kind": "test", "recurrences": n, "correct": correct(model, batch, n).tolist()} for n in depths]
@@ -99,4 +106,5 @@ def analyse(trials: list[Row]) -> Report:
     by_depth = Section(
         "Accuracy by depth", "On programs that training never saw.", {"accuracy": figure}, {"accuracy": table}
     )
-    return Report("A small Huginn on register programs", finding, summary, [by_depth, history_section(trials)], table)
+    title = f"A small {CLASSES[about.get('family', 'huginn')]} on register programs"  # format 1 had no other
+    return Report(title, finding, summary, [by_depth, history_section(trials)], table)

@@ -1,0 +1,1 @@
+"""The pairs of prompts that come with the package."""

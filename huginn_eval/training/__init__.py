@@ -1,0 +1,1 @@
+"""Training the small models, and the matched comparison."""
