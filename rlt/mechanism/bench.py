@@ -1,7 +1,7 @@
 """What every experiment shares: one model in one run, resumable batches, the controls, and ranks."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -58,7 +58,13 @@ class Bench:
 
     def readings(self, run: Rollout) -> range:
         """For each label, the number of steps that lead to its state."""
-        return self.model.readings(run.inputs)[-len(self.labels) :]
+        readings = self.model.readings(run.inputs)
+        if self.model.over != "tokens" and len(readings) != len(self.labels):
+            raise ValueError(
+                f"{self.name} takes another number of steps on {run.inputs.shape[1]} tokens than on the shortest "
+                "prompt. Experiments compare each step across prompts, so give pairs of one length, or fix its steps"
+            )
+        return readings[-len(self.labels) :]
 
     @property
     def inner(self) -> int:
@@ -94,11 +100,20 @@ def check_control(where: str, name: str, run: Rollout, expected: Tensor) -> Row:
     return check_same(f"{where}: {name} {CLAIMS[name][1]}", run.logits()[: len(expected)], expected, run.model.dtype)
 
 
-def output_site(model: Looped, steps: int, cases: Sequence[Case]) -> Site:
-    """The vector of the output channel at which a batch's decision is read, after so many steps."""
+def output_site(model: Looped, steps: int, cases: Sequence[Case], position: int | None = None) -> Site:
+    """One vector of the output channel, after so many steps: at a position of the prompt, or where the decision is."""
     assert model.output
+    if position is not None:
+        return in_the_prompt(Site(model.output, steps, positions=(position,)), model, cases[0].written)
     has_positions = model.channels[model.output].has("positions")
     return Site(model.output, steps, positions=(cases[0].position,) if has_positions else None)
+
+
+def in_the_prompt(site: Site, model: Looped, written: int) -> Site:
+    """Negative positions count from the prompt's end, also while an answer is being written after it."""
+    if model.over != "depth" or not site.positions:
+        return site
+    return replace(site, positions=[at - written if at < 0 else at for at in site.positions])
 
 
 def output_vectors(run: Rollout, steps: int, cases: Sequence[Case]) -> Float[Tensor, "batch width"]:
@@ -108,7 +123,8 @@ def output_vectors(run: Rollout, steps: int, cases: Sequence[Case]) -> Float[Ten
 
 def ranks(logits: Float[Tensor, "batch vocab"], tokens: Int[Tensor, "batch n"]) -> Int[Tensor, "batch n"]:
     """1 is the best. Ties count against a token, so a constant readout reads nothing."""
-    return (logits[:, None] >= logits.gather(1, tokens)[..., None]).sum(-1)
+    scores = logits.gather(1, tokens).T  # one token at a time, which is several times as quick as all at once
+    return torch.stack([(logits >= score[:, None]).sum(1, dtype=torch.int32) for score in scores], 1)
 
 
 def shown_subset(trials: list[Row]) -> tuple[str, str]:

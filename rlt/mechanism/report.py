@@ -7,8 +7,8 @@ from rlt.mechanism.bench import shown_subset
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, select, without_kind
 
-# What a plan of format 1 leaves unsaid, since it was always so.
-FORMAT_1: Row = {"gate": 0.5, "over": "depth", "step_name": "recurrence"}
+# What a plan of format 1 leaves unsaid, with what held for it.
+FORMAT_1: Row = {"dtype": None, "gate": 0.5, "over": "depth", "step_name": "recurrence"}
 CONCLUSIONS = ("follows", "memory", "memory_low", "memory_high", "smallest_rank")
 CONCLUSIONS_BY_MODEL = ("handover", "heads")
 
@@ -41,8 +41,8 @@ def analyse(trials: list[Row]) -> Report:
     for name in summary.keys() & CONCLUSIONS_BY_MODEL:
         summary[name] = {model: None if model in failures else found for model, found in summary[name].items()}
     if failures:
-        caveat = "Below the capability gate, this describes the pairs and is no conclusion about the model."
-        sections = [replace(section, text=f"{section.text} {caveat}") for section in sections]
+        caveat = "A model fails the capability gate, so for it this only describes the pairs."
+        sections = [replace(section, text=f"{caveat} {section.text}") for section in sections]
         finding = " ".join([*failures.values(), *[finding] * (plan["model"] not in failures)])
     if plan["model"] in failures:
         summary |= dict.fromkeys(summary.keys() & CONCLUSIONS)
@@ -54,7 +54,8 @@ def analyse(trials: list[Row]) -> Report:
 def _sections(trials: list[Row], plan: Row) -> list[tuple[Section, Row]]:
     """The first one gives the finding."""
     kinds, found = {row["kind"] for row in trials}, []
-    if select(trials, kind="intervention", arm="injection") or select(trials, kind="intervention", arm="state"):
+    # A loop over tokens has no middle step that all pairs share, and so no verdict.
+    if {"injection", "state"} & set(plan["experiments"]) and "intervention" in kinds and plan["over"] != "tokens":
         found.append(verdict.section(trials, plan["step_name"]))
     if "intervention" in kinds:
         found += [(section, {}) for section in swaps.sections(trials, plan)]

@@ -18,6 +18,7 @@ from rlt.mechanism.bench import (
     Trials,
     check_control,
     control,
+    in_the_prompt,
     same_swap_steps,
     shown_subset,
     swap_steps,
@@ -55,7 +56,8 @@ def arms_of(model: Looped, experiments: Collection[str], options: Options) -> li
     if "injection" in experiments:
         arms += [("attenuation", RoleArm(strength=strength)) for strength in sorted(set(options.attenuation))]
     if "swap" in experiments:
-        arms += [(f"only {name}", Arm(channels=(name,))) for name in model.channels]
+        alone = [model.with_role(role) for role in ("carried", "reread") if "state" in experiments]  # by those arms
+        arms += [(f"only {name}", Arm(channels=(name,))) for name in model.channels if [name] not in alone]
     return [*arms, *options.arms.items(), *options.extra_arms.items()]
 
 
@@ -143,13 +145,6 @@ def _in_activations(run: Rollout, arm: Arm, steps: range) -> dict[int, list[Writ
     return found
 
 
-def _in_the_prompt(write: Write, model: Looped, written: int) -> Write:
-    """Negative positions count from the prompt's end, also while an answer is being written after it."""
-    if model.over != "depth" or not write.site.positions:
-        return write
-    return replace(write, site=replace(write.site, positions=[at - written * (at < 0) for at in write.site.positions]))
-
-
 def _batch(bench: Bench, cases: list[Case], arms: Sequence[NamedArm]) -> Trials:
     model, checks = bench.model, []
     shape = rollout(model, cases[:1], "recipient")
@@ -159,7 +154,7 @@ def _batch(bench: Bench, cases: list[Case], arms: Sequence[NamedArm]) -> Trials:
         clean = {side: rollout(model, batch, side) for side in SIDES}
 
         def run(onset: Onset, rows: list[int]) -> Rollout:
-            writes = [_in_the_prompt(write, model, batch[0].written) for write in onsets[onset]]
+            writes = [replace(one, site=in_the_prompt(one.site, model, batch[0].written)) for one in onsets[onset]]
             changed = run_arm(clean["recipient"].rows(rows), writes, donor=clean["donor"].rows(rows))
             (name, arm), _ = onset
             if arm is None:
@@ -185,6 +180,7 @@ def sections(trials: list[Row], plan: Row) -> list[Section]:
     trials = select(trials, kind="intervention")
     subset, pairs = shown_subset(trials)
     swapped = [row for row in trials if row["arm"] != "attenuation"]
+    onset = "step `step` (which feeds slot `step` + 1)" if plan["over"] == "slots" else f"{plan['step_name']} `step`"
     axis = "remaining" if plan["over"] == "tokens" else "step"
     if plan["over"] == "tokens":  # prompts of any length align at their ends
         swaps = intervention_table(sorted(swapped, key=lambda row: row["remaining"]), ["arm", axis], OUTCOMES)
@@ -193,7 +189,7 @@ def sections(trials: list[Row], plan: Row) -> list[Section]:
     figure = figures.lines(select(swaps, subset=subset), axis, series="outcome", panel="arm", ylabel="share of pairs")
     text = (
         f"{_halfway(swaps, subset, axis)} Each panel shows whose answer comes out when an arm changes what enters "
-        f"{plan['step_name']} `step`, with `remaining` steps to go, over {pairs}. A channel that is reread stays "
+        f"{onset}, with `remaining` steps to go, over {pairs}. A channel that is reread stays "
         "swapped from then on, and any other is written once. Recipient and donor share whatever is random in their "
         "initial state."
     )
@@ -201,7 +197,7 @@ def sections(trials: list[Row], plan: Row) -> list[Section]:
     if scaled := table(select(trials, arm="attenuation"), ["strength"]):
         kept = select(scaled, subset=subset, outcome="recipient")
         figure = figures.heat_map(kept, "step", "strength", label="answer kept")
-        text = f"The recipient's injection, times `strength` from {plan['step_name']} `step` on, over {pairs}."
+        text = f"The recipient's injection, times `strength` from {onset} on, over {pairs}."
         found.append(Section("Attenuation", text, {"attenuation": figure}, {"attenuation": scaled}))
     return found
 

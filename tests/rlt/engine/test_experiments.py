@@ -54,6 +54,10 @@ def test_depth_probes_lenses_and_look_agree_on_where_the_answer_arrives(examine)
 def test_probes_read_the_files_labels(examine):
     rows = [(*row, *[row[0].split()[1]] * 2) for row in copying_pairs()]  # the first filler, which is never copied
     assert examine(Copier(), "probe", rows, LABELLED).summary["probe_accuracy"] < 0.6
+    value_first = examine(
+        Mirror(), "probe", [(a, a[::-1], b, b[::-1], x, y) for a, x, b, y in copying_pairs()], LABELLED, position=-1
+    )
+    assert value_first.summary["probe_accuracy"] == 1
     with pytest.raises(ValueError, match="has two labels"):
         examine(Copier(), "probe", [*rows, ("a x x x ?", "a", "d z ?", "d", "y", "z")], LABELLED)
 
@@ -111,6 +115,15 @@ def test_a_step_that_hides_its_gradient_gets_no_jacobian_lens(examine):
     with pytest.raises(ValueError, match="Jacobians would be wrong"):
         examine(Detached(), "lens", copying_pairs())
     assert examine(Detached(), "lens", copying_pairs(), lens={"jacobian": False}).tables["lens"]
+
+
+def test_steps_that_grow_with_the_prompt_are_not_mixed_in_one_table(examine):
+    class Growing(Mirror):
+        def steps(self, inputs):
+            return inputs.shape[1]
+
+    with pytest.raises(ValueError, match="another number of steps on 4 tokens"):
+        examine(Growing(), "lens", [("a x y", "y x a", "b x y", "y x b"), ("a x y z", "z y x a", "b x y z", "z y x b")])
 
 
 def test_too_few_pairs_leave_out_what_needs_a_split_and_say_so(examine):
