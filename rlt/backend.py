@@ -66,6 +66,11 @@ def recording(usage: Usage) -> Iterator[None]:
         _usage.pop()
 
 
+def so_far() -> str:
+    """How the run under way has been run, in the words that `ran_as` takes."""
+    return _usage[-1].in_words()
+
+
 def ran_fast() -> None:
     _usage[-1].fast = True
 

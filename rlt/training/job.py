@@ -1,6 +1,6 @@
 """`rlt.train`: fit a model, save it, and test it by length."""
 
-from rlt import checkpoint
+from rlt import backend, checkpoint
 from rlt.mechanism import accuracy
 from rlt.mechanism.subject import require_size
 from rlt.models.footprint import layer_parameters, training_footprint
@@ -48,7 +48,8 @@ def train(settings: TrainSettings) -> Results:
             "longest": longest,
         }
         training = {"command": run.command} | outcome
-        checkpoint.save(run.folder, model.eval(), settings.model, task, training, max(longest, *lengths))
+        with backend.plain(settings.device != "cpu"):  # a run on a GPU need not compile the CPU's kernels
+            checkpoint.save(run.folder, model.eval(), settings.model, task, training, max(longest, *lengths))
         run.hashes["weights"] = fingerprint(model.state_dict())
         trained = checkpoint.Checkpoint(model.to(settings.device), task)
         tests = accuracy.measure(trained, lengths, settings.programs, settings.seed, run)

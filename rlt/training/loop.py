@@ -35,6 +35,9 @@ from rlt.settings import Recipe
 
 Batch = tuple[Tensor, ...]
 
+# Steps between two looks at the losses, since each look makes Python wait for a GPU. A validation looks too.
+CHECK_EVERY = {"cpu": 1, "cuda": 32}
+
 
 class StepData(L.LightningDataModule):
     """Batches addressed by step. Its `state_dict` is checkpointed, and must be plain data.
@@ -89,6 +92,7 @@ class Learner(L.LightningModule):
         self.finished = False  # `review` may set it, to stop before `max_steps`
         self.history: list[Row] = []
         self.losses: list[float] = []
+        self.unchecked: list[Tensor] = []  # the loss and then the gradient's norm, for each step since the last check
 
     def loss(self, batch: Batch) -> Tensor:
         """The mean over rows, so that DDP's mean over processes is the loss of the joined batch."""
@@ -121,17 +125,28 @@ class Learner(L.LightningModule):
         optimizer.param_groups[0]["lr"] = self.learning_rate(self.steps_done)
         loss = self.loss(batch)
         self.steps_done += 1
-        self.losses.append(loss.item())
+        self.unchecked.append(loss.detach())
         return loss
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = optimizer.param_groups[0]["params"]
-        norm = nn.utils.clip_grad_norm_(parameters, self.recipe.clip, foreach=True).item()
-        if not math.isfinite(norm + self.losses[-1]):
-            raise Diverged(
-                f"the loss or its gradient became NaN or infinite at step {self.steps_done}; "
-                f"try a learning rate below {self.recipe.learning_rate}"
-            )
+        self.unchecked.append(nn.utils.clip_grad_norm_(parameters, self.recipe.clip, foreach=True))
+        if len(self.unchecked) == 2 * CHECK_EVERY[self.device.type]:
+            self._check_steps()
+
+    def on_validation_start(self) -> None:
+        self._check_steps()
+
+    def _check_steps(self) -> None:
+        steps = torch.stack(self.unchecked).view(-1, 2).tolist() if self.unchecked else []
+        self.unchecked = []
+        for step, (loss, norm) in enumerate(steps, self.steps_done - len(steps) + 1):
+            if not math.isfinite(loss + norm):
+                raise Diverged(
+                    f"the loss or its gradient became NaN or infinite at step {step}; "
+                    f"try a learning rate below {self.recipe.learning_rate}"
+                )
+            self.losses.append(loss)
 
     def on_train_batch_end(self, *_: Any) -> None:
         if self.steps_done == self.max_steps:
@@ -249,6 +264,7 @@ class _Keeper(L.Callback):
             "data": trainer.datamodule.state_dict(),
             "history": learner.history,
             "finished": learner.finished,
+            "backend": backend.so_far(),  # for the run's provenance, which a resume or DDP's workers would lose
         }
         buffer = io.BytesIO()
         torch.save(checkpoint, buffer)
@@ -276,6 +292,7 @@ def _restore(path: Path, learner: Learner, data: StepData) -> dict:
     learner.history, learner.finished = checkpoint["history"], checkpoint["finished"]
     learner.steps_done = learner.history[-1]["step"]
     data.load_state_dict(checkpoint["data"])
+    backend.ran_as(checkpoint["backend"])
     return checkpoint["optimizer"]
 
 

@@ -8,13 +8,17 @@ import pytest
 import torch
 
 import rlt
+from rlt import backend
 from rlt.causal.lenses import LensFit
 from rlt.options import Curriculum, TrainingRecipe
 from rlt.runs.results import select
 from rlt.tasks import make_task
 from rlt.training.curriculum import CurriculumData
 from rlt.training.learner import TaskLearner
+from rlt.training.loop import CHECK_EVERY
 
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
 STORED = Path(__file__).parents[2] / "stored"
 # Promotes at every validation, so that a resume must restore the curriculum, and then anneals.
 MOVING = (
@@ -77,7 +81,9 @@ def interrupted_at(step, options, monkeypatch):
         rlt.run("train", *options)
 
 
-def test_resuming_is_exact(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("device", DEVICES)
+def test_resuming_is_exact(device, tiny, tmp_path, monkeypatch):
+    tiny = (*tiny, f"device={device}")
     whole, options = (
         rlt.run("train", *tiny, *MOVING, f"out={tmp_path / 'whole'}"),
         (*tiny, *MOVING, f"out={tmp_path / 'cut'}"),
@@ -95,6 +101,13 @@ def test_resuming_is_exact(tiny, tmp_path, monkeypatch):
     assert weights(rlt.run("train", *forgetful)) != weights(whole)
 
 
+def test_a_resumed_run_remembers_how_its_earlier_steps_ran(tiny, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(TaskLearner, "on_train_start", lambda _: backend.ran_plain("of a passing doubt"))
+        interrupted_at(15, (*tiny, f"out={tmp_path}"), monkeypatch)
+    assert rlt.run("train", *tiny, f"out={tmp_path}").provenance["backend"].endswith("because of a passing doubt")
+
+
 def test_a_finished_run_trains_no_further_and_another_config_is_refused(untrained, tiny, tmp_path, monkeypatch):
     folder = shutil.copytree(untrained.folder, tmp_path / "run")
     monkeypatch.delattr(TaskLearner, "loss")
@@ -104,11 +117,19 @@ def test_a_finished_run_trains_no_further_and_another_config_is_refused(untraine
     assert (weights(again), again.summary) == (weights(untrained), untrained.summary)
 
 
-def test_a_nan_loss_stops_the_run_and_spares_the_checkpoint(tiny, tmp_path, monkeypatch):
+def test_reading_the_losses_less_often_changes_nothing(untrained, tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(CHECK_EVERY, "cpu", 4)
+    assert rlt.run("train", *tiny, f"out={tmp_path}").trials == untrained.trials
+
+
+@pytest.mark.parametrize("check_every", [1, 4, 32])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_nan_loss_stops_the_run_and_spares_the_checkpoint(device, check_every, tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(CHECK_EVERY, device, check_every)
     loss = TaskLearner.loss
     monkeypatch.setattr(TaskLearner, "loss", lambda self, batch: loss(self, batch) / (self.steps_done < 14))
     with pytest.raises(ValueError, match="NaN or infinite at step 15"):
-        rlt.run("train", *tiny, f"out={tmp_path}")
+        rlt.run("train", *tiny, f"device={device}", f"out={tmp_path}")
     kept = torch.load(tmp_path / "work" / "checkpoint.pt", weights_only=True)
     assert kept["history"][-1]["step"] == 10
     assert all(one.isfinite().all() for one in kept["learner"].values())
