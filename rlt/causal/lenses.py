@@ -41,8 +41,9 @@ def summed_jacobians(
     `at_once` takes one batched backward pass in place of one for each dimension of the target.
     """
     if at_once:
-        basis = torch.eye(target.shape[1]).to(target)
-        gradients = torch.autograd.grad(target.sum(0), sources, basis, retain_graph=True, is_grads_batched=True)
+        basis, totals = torch.eye(target.shape[1]).to(target), target.sum(0)
+        # Unlike `is_grads_batched`, this vmap follows a custom function's own batching rule.
+        gradients = torch.func.vmap(lambda row: torch.autograd.grad(totals, sources, row, retain_graph=True))(basis)
         return torch.stack([gradient.sum(1) for gradient in gradients])
     rows = []
     for total in target.sum(0):

@@ -20,6 +20,7 @@ from rlt.runs.trials import Trial
 
 OUTCOMES = ("recipient", "donor", "other")  # no hybrid: a pair defines two answers only
 CLAIMS = {"identity": ("recipient", "changes nothing"), "all_channels": ("donor", "reproduces the donor")}
+COMPARED_AT_ONCE = 2**19  # logits, for ranks; more would leave the processor's cache
 MOST_TOKENS_READ = 64  # a loop over tokens is read after each of its last tokens, up to so many
 
 Trials = Iterable[Trial | Row]
@@ -123,8 +124,8 @@ def output_vectors(run: Rollout, steps: int, cases: Sequence[Case]) -> Float[Ten
 
 def ranks(logits: Float[Tensor, "batch vocab"], tokens: Int[Tensor, "batch n"]) -> Int[Tensor, "batch n"]:
     """1 is the best. Ties count against a token, so a constant readout reads nothing."""
-    scores = logits.gather(1, tokens).T  # one token at a time, which is several times as quick as all at once
-    return torch.stack([(logits >= score[:, None]).sum(1, dtype=torch.int32) for score in scores], 1)
+    parts = logits.gather(1, tokens).split(max(1, COMPARED_AT_ONCE // logits.numel()), 1)
+    return torch.cat([(logits[:, None] >= part[..., None]).sum(-1, dtype=torch.int32) for part in parts], 1)
 
 
 def shown_subset(trials: list[Row]) -> tuple[str, str]:
