@@ -5,6 +5,8 @@ does not depend on any slot, so a prompt costs one backward pass over `latents +
 dimension of the width, and all slots share those passes.
 """
 
+from pathlib import Path
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -14,15 +16,15 @@ from coconut_eval.looped import PaddedCoconut
 from rlt.causal.checks import check, check_same
 from rlt.engine.arms import Write
 from rlt.engine.rollouts import Rollout, run_arm
+from rlt.mechanism.bench import Bench, state_labels
+from rlt.mechanism.jacobians import Jacobians, summed
 from rlt.runs.files import Row
+from rlt.runs.run import Run
 from rlt.seeding import generator
 
-ROWS_AT_ONCE = 384  # of a Jacobian: enough for full-speed matrix products, in well under 1 GB at GPT-2's size
 CHECKED_ROWS = 4
 FINITE_STEPS = (1e-2, 1e-3, 1e-4)  # shares of a slot's length: large ones meet curvature, small ones rounding
 FINITE_ERROR = 0.05  # of an approximation, and so no matter of rounding
-
-Jacobians = Float[Tensor, "latents target width"]
 
 
 def answer_target(clean: Rollout, nudges: Float[Tensor, "batch latents width"]) -> Float[Tensor, "batch target"]:
@@ -31,47 +33,33 @@ def answer_target(clean: Rollout, nudges: Float[Tensor, "batch latents width"]) 
     return run_arm(clean, writes).finish(clean.model.coda)
 
 
-@torch.inference_mode(False)
 def jacobians(model: PaddedCoconut, prompt: list[int]) -> Jacobians:
-    """One prompt's Jacobians, with many rows in each backward pass."""
-    clean, zeros = _start(model, prompt)
-    with torch.enable_grad():
-        _, pull, *_ = torch.func.vjp(lambda nudges: answer_target(clean, nudges), zeros)
-        basis = torch.eye(zeros.shape[-1], dtype=zeros.dtype, device=zeros.device)[:, None]
-        (rows,) = torch.func.vmap(pull, chunk_size=ROWS_AT_ONCE)(basis)
-    return rows[:, 0].transpose(0, 1)
+    """One prompt's, on the CPU."""
+    unused = Run(Path(), {})  # `summed` stores nothing
+    return summed(Bench(model, "", unused, 1, state_labels(model, [prompt])), [(prompt, 0)], skip=0)
 
 
+@torch.no_grad()
 def check_jacobians(model: PaddedCoconut, prompt: list[int], seed: int) -> list[Row]:
     """Compare some rows with serial backward passes, and each slot with central differences."""
-    batched = jacobians(model, prompt)
-    clean, zeros = _start(model, prompt)
-    rows = generator(seed, "jacobian check").permutation(zeros.shape[-1])[:CHECKED_ROWS].tolist()
+    clean = model.rollout([prompt])
+    slots = slots_of(clean)
+    batched = jacobians(model, prompt).to(slots)
+    rows = generator(seed, "jacobian check").permutation(slots.shape[-1])[:CHECKED_ROWS].tolist()
     with torch.enable_grad():
-        nudges = zeros.clone().requires_grad_()
+        nudges = torch.zeros_like(slots, requires_grad=True)
         target = answer_target(clean, nudges)[0]
         serial = torch.stack([torch.autograd.grad(target[row], nudges, retain_graph=True)[0][0] for row in rows], 1)
 
-    with torch.no_grad():
-        # Each slot's most amplified direction, roughly: along a random one, float32 may resolve nothing.
-        directions = torch.nn.functional.normalize(batched[:, rows].sum(1), dim=-1)
-        predicted = torch.einsum("stw,sw->st", batched, directions)
-        lengths = slots_of(clean)[0].norm(dim=-1, keepdim=True)
-        copies = clean.rows([0] * clean.steps)
-        one_slot = torch.eye(clean.steps).to(zeros)[:, :, None] * (directions * lengths)
-        errors = []
-        for step in FINITE_STEPS:
-            ahead, behind = (answer_target(copies, sign * step * one_slot) for sign in (1, -1))
-            errors.append((((ahead - behind) / (2 * step * lengths) - predicted).norm() / predicted.norm()).item())
+    # Each slot's most amplified direction, roughly: along a random one, float32 may resolve nothing.
+    directions = torch.nn.functional.normalize(batched[:, rows].sum(1), dim=-1)
+    predicted, lengths = torch.einsum("stw,sw->st", batched, directions), slots[0].norm(dim=-1, keepdim=True)
+    copies, errors = clean.rows([0] * clean.steps), []
+    one_slot = torch.eye(clean.steps).to(slots)[:, :, None] * (directions * lengths)
+    for step in FINITE_STEPS:
+        ahead, behind = (answer_target(copies, sign * step * one_slot) for sign in (1, -1))
+        errors.append((((ahead - behind) / (2 * step * lengths) - predicted).norm() / predicted.norm()).item())
     return [
         check_same("batched Jacobian rows equal serial ones", batched[:, rows], serial, model.dtype),
         check("Jacobians predict finite differences (relative, at the best step)", min(errors), FINITE_ERROR),
     ]
-
-
-@torch.no_grad()
-def _start(model: PaddedCoconut, prompt: list[int]) -> tuple[Rollout, Tensor]:
-    """The run, with its question read outside any derivative, and nudges of zero."""
-    clean = model.rollout([prompt])
-    first = clean.state(0).feedback
-    return clean, first.new_zeros(1, clean.steps, first.shape[-1])

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from coconut_eval.jacobians import Jacobians, jacobians
+from coconut_eval.jacobians import jacobians
 from coconut_eval.looped import PaddedCoconut
 from coconut_eval.model import Coconut
 from coconut_eval.settings import LensSettings
 from rlt.causal.lenses import LensFit, disagreement
+from rlt.mechanism.jacobians import Jacobians
 from rlt.runs.files import Row
 from rlt.runs.results import select
 from rlt.runs.run import Run
@@ -61,9 +62,7 @@ def grow(
         missing = [number for number in numbers if number not in halves[number % 2].prompts]
         for number in tqdm(missing, f"{name} lens", unit="prompt", delay=5, mininterval=5):
             fit = halves[number % 2]
-            halves[number % 2] = fit.merge(
-                replace(fit, total=jacobians(model, prompts[number]).cpu(), prompts=(number,))
-            )
+            halves[number % 2] = fit.merge(replace(fit, total=jacobians(model, prompts[number]), prompts=(number,)))
             halves[number % 2].save(paths[number % 2])
 
     def stability(size: int) -> list[Stability]:

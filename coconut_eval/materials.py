@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from coconut_eval import lens_fits, loop, minimal_pairs, stories
 from coconut_eval.interchange import PairRuns, slots_of
-from coconut_eval.jacobians import Jacobians, check_jacobians
+from coconut_eval.jacobians import check_jacobians
 from coconut_eval.looped import PaddedCoconut
 from coconut_eval.model import Coconut
 from coconut_eval.pairs import ProblemPair, sum_pairs
@@ -26,6 +26,7 @@ from rlt.engine.answers import plainest
 from rlt.engine.pairs import Pair, check_splits, thin_out
 from rlt.engine.rollouts import Rollout
 from rlt.mechanism.bench import Trials
+from rlt.mechanism.jacobians import Jacobians
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
 from rlt.runs.run import Run

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from coconut_eval.experiments.lens import Lenses, stability_section
 from coconut_eval.interchange import Outcome, check_reproduces, slot_site, slots_of
-from coconut_eval.jacobians import Jacobians
 from coconut_eval.loop import Slots
 from coconut_eval.materials import Materials
 from coconut_eval.pairs import StoryPair, conflict_pairs
@@ -28,6 +27,7 @@ from rlt.causal.rates import in_words, rate
 from rlt.engine.arms import Write
 from rlt.engine.rollouts import Rollout, run_arm
 from rlt.mechanism.bench import Trials, shown_subset
+from rlt.mechanism.jacobians import Jacobians
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, select

@@ -10,13 +10,13 @@ from typing import ClassVar
 import torch
 
 from coconut_eval import stories
-from coconut_eval.jacobians import Jacobians
 from coconut_eval.materials import Materials
 from coconut_eval.settings import EvaluationSettings
 from rlt.causal.lenses import JacobianLens, Lens
 from rlt.causal.probes import fit_probe, shuffled
 from rlt.causal.rates import in_words, rate_table
 from rlt.mechanism.bench import Trials
+from rlt.mechanism.jacobians import Jacobians
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, percent, select, without_kind

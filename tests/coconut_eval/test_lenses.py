@@ -25,7 +25,7 @@ def fit(model, folder, fits=(), weights="ours", **options):
 @pytest.mark.parametrize("small_matrix", [0, matmul.SMALL_MATRIX])
 def test_jacobians_are_total_derivatives_of_the_plain_model(tiny, plain, monkeypatch, small_matrix):
     monkeypatch.setattr(matmul, "SMALL_MATRIX", small_matrix)
-    monkeypatch.setattr(jacobians, "ROWS_AT_ONCE", 5)
+    monkeypatch.setattr("rlt.mechanism.jacobians.SLOT_ROWS", 5)
     double = replace(tiny, network=copy.deepcopy(tiny.network).double())
     closing = [tiny.vocabulary[END], tiny.vocabulary["###"]]
 
@@ -38,7 +38,7 @@ def test_jacobians_are_total_derivatives_of_the_plain_model(tiny, plain, monkeyp
     )
 
 
-def test_the_engines_jacobians_are_the_studys(tiny, tmp_path):
+def test_prompts_that_share_a_pass_give_the_sum_of_their_jacobians(tiny, tmp_path):
     bench = Bench(LoopedCoconut(tiny), "tiny", Run(tmp_path, {}), 8, ["slot.1", "slot.2", "slot.3"])
     prompts = [[*prompt, tiny.vocabulary[START]] for prompt in PROMPTS[:4]]
     expected = sum(jacobians.jacobians(PaddedCoconut(tiny), prompt) for prompt in prompts)
