@@ -16,6 +16,7 @@ analyses:
   rlt_patch: rlt.mechanism.report:analyse
   rlt_trace: rlt.mechanism.programs.tracing:analyse
   rlt_study: rlt.studies.runner:analyse
+  rlt_compare: rlt.comparison.report:analyse
   coconut_eval: coconut_eval.evaluation:analyse
   coconut_eval_train: coconut_eval.training:analyse
   coconut_eval_matched: coconut_eval.registers:analyse

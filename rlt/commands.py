@@ -4,6 +4,8 @@ import pkgutil
 from typing import TYPE_CHECKING
 
 from rlt import cli, options
+from rlt.comparison.settings import CompareSettings
+from rlt.runs.saved_view import DashboardSettings
 from rlt.settings import Settings
 
 if TYPE_CHECKING:
@@ -17,6 +19,8 @@ COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "patch": (options.PatchSettings, "rlt.mechanism.programs.patching:patch"),
     "trace": (options.TraceSettings, "rlt.mechanism.programs.tracing:trace"),
     "study": (options.StudySettings, "rlt.studies.runner:study"),
+    "compare": (CompareSettings, "rlt.comparison.job:compare"),
+    "dashboard": (DashboardSettings, "rlt.runs.saved_view:dashboard"),
     "report": (options.ReportSettings, "rlt.report:report"),
 }
 
