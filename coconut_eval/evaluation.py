@@ -1,6 +1,7 @@
 """An evaluation: load, check the inputs, and run the study's presets or one of the engine's experiments."""
 
 from dataclasses import astuple, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def _run_engine(materials: Materials, options: Options, about: list[Trial], hash
         materials.prompts([Problem(settings.prompt, (), "", "the prompt")])
     pairs = [] if settings.experiment == "look" and not settings.lens.jacobian else materials.pairs
     materials.require_room(map(ProblemPair.of, thin_out(pairs, settings.pairs)))
-    models = {settings.checkpoint: LoopedCoconut(model, settings.max_new_tokens)}
+    models = {Path(settings.checkpoint).absolute().name: LoopedCoconut(model, settings.max_new_tokens)}
     hashes, held = {**hashes, "latents": digest(model.latents)}, model.code()
     return suite.run_suite(
         COMMAND, settings, options, models, pairs, hashes=hashes, held=held, about=about, analysis=analyse
@@ -76,7 +77,7 @@ def _run_presets(materials: Materials, about: list[Trial], hashes: dict[str, str
     settings = materials.settings
 
     def measure(run: Run) -> Trials:
-        trials = [*about, materials.check_splits()]
+        trials: list[Trial | Row] = [*about, materials.check_splits()]
         with torch.no_grad():
             for name in settings.presets:
                 for row in as_rows(PRESETS[name].measure(materials, run)):
@@ -118,11 +119,11 @@ def analyse(trials: list[Row]) -> Report:
 
 
 def _join_presets(trials: list[Row], about: Row) -> Report:
-    reports, summary = [], {}
+    reports = []
     for name in about["experiments"]:
         own = [dissoc(row, "experiment") for row in select(trials, experiment=name)]
         reports.append(gated(PRESETS[name].analyse(own), own, about.get("gate", GATE)))
-        summary |= reports[-1].summary
+    summary = {key: value for one in reports for key, value in one.summary.items()}
     if "passed_gate" in summary:
         summary["passed_gate"] = all(one.summary.get("passed_gate", True) for one in reports)
     return Report(

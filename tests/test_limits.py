@@ -10,7 +10,7 @@ import rlt
 from coconut_eval import settings as coconut
 from coconut_eval.training import train as train_coconut
 from huginn_eval import settings as huginn
-from huginn_eval.training import train as train_huginn
+from huginn_eval.training.run import train as train_huginn
 from rlt import checkpoint
 from rlt.mechanism.programs.subject import require_room_to_run
 from rlt.models.footprint import layer_parameters
@@ -73,7 +73,7 @@ def test_a_large_state_that_does_not_grow_is_let_through(small_machine):
         def step(self, state, tokens):
             return None, state
 
-    subject = rlt.Checkpoint(FastWeights(), Register())
+    subject = rlt.Checkpoint(FastWeights(), Register()).looped()
     require_room_to_run(subject, 512, 128)
     with pytest.raises(ValueError, match="cannot fit"):
         require_room_to_run(subject, 10_000, 128)
