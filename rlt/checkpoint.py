@@ -1,6 +1,7 @@
 """A model with its task: building, saving, loading and predicting."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,11 +10,10 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from rlt.models.controls import GRU, Transformer
-from rlt.models.recurrent import Recurrent, rows_at_once
-from rlt.models.rlt import RLT
+from rlt.models.recurrent import KINDS, Recurrent, rows_at_once
 from rlt.options import Architecture, TaskChoice
 from rlt.paths import shipped
+from rlt.plugins import import_plugin
 from rlt.runs import live, witness
 from rlt.runs.files import FORMAT, Row, read_json, require_format, write_json
 from rlt.runs.provenance import describe_device, digest, versions
@@ -24,12 +24,28 @@ from rlt.token_loop import TokenLoop
 
 SIBLINGS = ("coconut_small", "huginn_small")  # shipped beside ours, and loaded by their own packages
 WITNESS_PROGRAMS, LONGEST_WITNESS = 4, 1024
-KINDS = {"rlt": RLT, "gru": GRU, "transformer": Transformer}
+
+
+def model_class(kind: str) -> Callable[..., Recurrent]:
+    if kind not in KINDS:
+        raise ValueError(
+            f"there is no model of the kind {kind!r}, only {', '.join(sorted(KINDS))}; "
+            "give the file that defines it as plugin=FILE.py"
+        )
+    return KINDS[kind]
 
 
 @torch.inference_mode(False)  # weights that are made in that mode can have no part in a gradient
 def build(architecture: Architecture, task: Task) -> Recurrent:
-    return KINDS[architecture.kind](architecture, task.vocabulary, len(task.answers))
+    model, sizes = model_class(architecture.kind), (task.vocabulary, len(task.answers))
+    try:
+        inspect.signature(model).bind(architecture, *sizes, **architecture.options)
+    except TypeError as error:
+        raise ValueError(
+            f"the options of the model {architecture.kind} are wrong, or its constructor does not start with "
+            f"(config, vocabulary, classes): {error}"
+        ) from None
+    return model(architecture, *sizes, **architecture.options)
 
 
 @dataclass(frozen=True)
@@ -101,12 +117,16 @@ def save(folder: Path, model: Recurrent, architecture: Architecture, task: Task,
     write_json(folder / "model.json", about)
 
 
-def load(source: str | Path, device: str = "cpu", check_code: bool = True) -> Checkpoint:
+def load(
+    source: str | Path, device: str = "cpu", check_code: bool = True, plugin: str | Path | None = None
+) -> Checkpoint:
     """A shipped checkpoint by name, or a training run's folder. `./NAME` is a folder with a shipped name.
 
     Unless `check_code` is false, it is refused if today's code does not compute what the training's code did.
+    `plugin` is the file that defines its model or task, if those are the user's own.
     """
     describe_device(device)
+    import_plugin(plugin)
     cards = shipped("checkpoints").glob("*/model.json")
     names = sorted(card.parent.name for card in cards if card.parent.name not in SIBLINGS)
     folder = shipped("checkpoints") / source if source in names else Path(source).expanduser()
@@ -122,7 +142,7 @@ def load(source: str | Path, device: str = "cpu", check_code: bool = True) -> Ch
     try:
         architecture, choice = Architecture(**about["architecture"]), TaskChoice(**about["task"])
     except (KeyError, TypeError, ValidationError) as error:
-        raise ValueError(f"{path} does not describe an RLT, GRU or Transformer and its task") from error
+        raise ValueError(f"{path} does not describe a model of rlt.train and its task") from error
     task = make_task(choice.name, choice.options)
     weights, _ = read_tensors(folder / "model.safetensors")
     if fingerprint(weights) != about.get("weights"):

@@ -23,9 +23,9 @@ Programs = Annotated[int, Field(ge=1, le=MOST_PROGRAMS)]
 
 
 class Architecture(Settings):
-    """The default is the study's RLT. The controls read only the fields that they have a use for."""
+    """The default is the study's RLT. Other models read only the fields that they have a use for."""
 
-    kind: Literal["rlt", "gru", "transformer"] = "rlt"
+    kind: str = Field("rlt", pattern=r"^[\w-]+$")  # rlt, gru, transformer, or the name of a plugin's model
     width: int = Field(64, ge=2, le=4096)
     heads: Count = 4
     mlp_width: int | None = Field(None, ge=1, le=32_768)  # none: 2.5 times the width
@@ -39,6 +39,8 @@ class Architecture(Settings):
     )  # 1: every token (RLT-1); more: chunks (RLT-2); 0: never (RLT-0)
     encoder_window: Count | None = None  # none: the whole prefix
     memory_window: Count | None = None  # none: the whole prefix
+    dropout: float = Field(0.0, ge=0, lt=1)
+    options: dict[str, Any] = Field(default_factory=dict)  # for the constructor of a plugin's model
 
     @property
     def hidden(self) -> int:
@@ -46,11 +48,15 @@ class Architecture(Settings):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.kind != "gru" and self.width % (2 * self.heads):
-            raise ValueError(f"width {self.width} does not divide into {self.heads} heads of even width")
-        if self.kind == "rlt" and self.tied and self.encoder_depth != self.decoder_depth:
-            raise ValueError("tied cores need equal encoder_depth and decoder_depth; or set model.tied=false")
+        self.require_fit(self.kind)
         return self
+
+    def require_fit(self, kind: str) -> None:
+        """The rules of one of our models. They hold for its subclasses too, whose kind has another name."""
+        if kind in ("rlt", "transformer") and self.width % (2 * self.heads):
+            raise ValueError(f"width {self.width} does not divide into {self.heads} heads of even width")
+        if kind == "rlt" and self.tied and self.encoder_depth != self.decoder_depth:
+            raise ValueError("tied cores need equal encoder_depth and decoder_depth; or set model.tied=false")
 
 
 class TaskChoice(Settings):

@@ -9,7 +9,9 @@ from itertools import chain
 from pathlib import Path
 
 from rlt import backend
-from rlt.checkpoint import KINDS
+from rlt.models.controls import GRU, Transformer
+from rlt.models.recurrent import KINDS, Recurrent
+from rlt.models.rlt import RLT
 from rlt.paths import PACKAGES
 from rlt.runs import live
 from rlt.tasks.base import TASKS, Task
@@ -18,8 +20,8 @@ _imported: dict[Path, str] = {}  # the hash that each plugin had when it was las
 _patching: set[Path] = set()  # the plugins whose import changed one of our models or tasks
 
 
-def import_plugin(file: str | None) -> str | None:
-    """Import a file, which registers the tasks that it defines. After an edit, it is imported anew.
+def import_plugin(file: str | Path | None) -> str | None:
+    """Import a file, which registers the tasks and models that it defines. After an edit, it is imported anew.
 
     Gives a hash of the file, and of the files beside it that it imports.
     """
@@ -29,7 +31,7 @@ def import_plugin(file: str | None) -> str | None:
     if path.suffix != ".py" or not path.is_file():
         raise ValueError(f"plugin={file} is not a Python file")
     if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # it stays there, since DDP's workers import the task by name
+        sys.path.append(str(path.parent))  # it stays there, since DDP's workers import its classes by name
     importlib.invalidate_caches()
     if _files_beside(path, path.stem) != [path]:
         raise ValueError(f"plugin={file} has the name of another module, {path.stem}; rename the file")
@@ -38,8 +40,11 @@ def import_plugin(file: str | None) -> str | None:
     if _imported.get(path) != content:
         _import_anew(path, modules)
     for value in vars(importlib.import_module(path.stem)).values():
-        if isinstance(value, type) and issubclass(value, Task) and "name" in vars(value):
-            TASKS[value.name] = value  # another file may have taken the name since
+        if isinstance(value, type) and "name" in vars(value):  # another file may have taken the name since
+            if issubclass(value, Task):
+                TASKS[value.name] = value
+            elif issubclass(value, Recurrent):
+                KINDS[value.name] = value
     _imported[path] = content
     return content
 
@@ -66,7 +71,7 @@ def _import_anew(plugin: Path, modules: dict[str, list[Path]]) -> None:
 
 def _ours() -> str | None:
     tasks = [task for task in TASKS.values() if task.__module__.startswith("rlt.")]
-    return live.describe(KINDS, tasks, backend.global_hooks())
+    return live.describe(RLT, GRU, Transformer, tasks, backend.global_hooks())
 
 
 def _own_modules(plugin: Path) -> dict[str, list[Path]]:

@@ -28,6 +28,11 @@ def gain(width: int) -> nn.Parameter:
     return nn.Parameter(torch.ones(width))
 
 
+def dropout(config: Architecture) -> nn.Module:
+    """For use between scans, where it leaves the fused kernels in use and no channel is dropped as it is carried."""
+    return nn.Dropout(config.dropout) if config.dropout else nn.Identity()
+
+
 def padded(weight: Tensor) -> Tensor:
     """With rows of zeros up to a multiple of 16, which the fused kernels need."""
     return nn.functional.pad(weight, (0, 0, 0, -len(weight) % 16))

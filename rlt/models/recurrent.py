@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from jaxtyping import Float, Int
@@ -16,10 +16,23 @@ Tokens = Int[Tensor, "batch time"]
 Logits = Float[Tensor, "batch time classes"]
 
 TOKENS_AT_ONCE = 2**16  # without gradients, a larger batch runs in parts, which bounds its caches
+KINDS: dict[str, type["Recurrent"]] = {}
 
 
 class Recurrent(nn.Module):
-    """A model whose state is a NamedTuple. Each field that holds batch-first tensors is a channel."""
+    """A model whose state is a NamedTuple. Each field that holds batch-first tensors is a channel.
+
+    A subclass with a `name` can be trained and saved as `model.kind=NAME`. It is built as
+    `Model(config, vocabulary, classes, **config.options)`.
+    """
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            if cls.name in KINDS and KINDS[cls.name].__module__.startswith("rlt."):
+                raise ValueError(f"there is already a built-in model named {cls.name!r}")
+            KINDS[cls.name] = cls
 
     def initial_state(self, batch: int) -> Any:
         raise NotImplementedError

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlt.engine.looped import Activation, Channel
 from rlt.models import sites
-from rlt.models.layers import Core, DecoderLayer, Encoder, Merge, earlier, gain, matrix, padded
+from rlt.models.layers import Core, DecoderLayer, Encoder, Merge, dropout, earlier, gain, matrix, padded
 from rlt.models.primitives import History, Sequences, extend, keep, linear, newest, rms_norm
 from rlt.models.recurrent import Logits, Recurrent, Tokens
 from rlt.models.scan import WHOLE, scan
@@ -30,9 +30,12 @@ class State(NamedTuple):
 class RLT(Recurrent):
     """By default, the study's model for the register task."""
 
+    name = "rlt"
+
     def __init__(self, config: Architecture | None = None, vocabulary: int = 6, classes: int = 5) -> None:
         super().__init__()
         self.config = config = config or Architecture()
+        config.require_fit(RLT.name)
         depth = range(config.decoder_depth)
         self.embedding = nn.Embedding(vocabulary, config.width)
         self.encoder = Encoder(config)
@@ -42,6 +45,7 @@ class RLT(Recurrent):
         self.own_cores = None if config.tied else nn.ModuleList(Core(config) for _ in depth)
         self.final_norm = gain(config.width)
         self.head = matrix(classes, config.width)
+        self.dropout = dropout(config)
 
     def initial_state(self, batch: int) -> State:
         empty = self.encoder.empty(batch)
@@ -51,12 +55,12 @@ class RLT(Recurrent):
     def step(self, state: State, tokens: Tokens) -> tuple[Logits, State]:
         start, end = state.position, state.position + tokens.shape[1]
         interval, output = self.config.feedback_interval or WHOLE, state.output_state
-        encoded, encoder_kv = scan(self.encoder, self.embedding(tokens), state.encoder_kv, start)
+        encoded, encoder_kv = scan(self.encoder, self.dropout(self.embedding(tokens)), state.encoder_kv, start)
         carried = [state.encoder_memory, *state.decoder_kv] + ([] if output is None else [output[:, None]])
-        outputs, (memory, *windows) = scan(self._decode, encoded, carried, start, interval)
+        outputs, (memory, *windows) = scan(self._decode, self.dropout(encoded), carried, start, interval)
         if (boundary := end - end % interval) > start:
             output = outputs[:, boundary - start - 1]
-        logits = scan(self._classify, outputs, [], start)[0][..., : len(self.head)]
+        logits = scan(self._classify, self.dropout(outputs), [], start)[0][..., : len(self.head)]
         return logits, State(output, tuple(windows[: len(self.layers)]), memory, tuple(encoder_kv), end)
 
     def _decode(self, encoded: Sequences, carried: Sequence[History], position: int) -> tuple[Sequences, list[History]]:
