@@ -47,17 +47,20 @@ def random_questions(count: int) -> list[str]:
 @torch.no_grad()
 def solve_serially(model: Coconut, questions: list[str]) -> None:
     """The original's schedule: one question at a time, a cache for the latents, and none for the answer."""
-    network, embed = model.network, model.network.transformer.wte
+    # Not by `output_hidden_states`, which leaves hooks behind, and so would turn our own loop plain.
+    gpt, head = model.network.transformer, model.network.lm_head
     for question in questions:
-        inputs = [embed(torch.tensor([model.vocabulary.prompt(question)]))]
-        output = network(inputs_embeds=inputs[0], use_cache=True, output_hidden_states=True)
+        inputs = [gpt.wte(torch.tensor([model.vocabulary.prompt(question)]))]
+        outputs, cache = gpt(inputs_embeds=inputs[0], use_cache=True)[:2]
+        logits = head(outputs)
         for slot in range(1, model.latents + 1):
-            closing = [embed(torch.tensor([[model.vocabulary[END]]]))] if slot == model.latents else []
-            inputs.append(torch.cat([output.hidden_states[-1][:, -1:], *closing], 1))
-            output = network(inputs_embeds=inputs[-1], cache=output.cache, output_hidden_states=True)
+            closing = [gpt.wte(torch.tensor([[model.vocabulary[END]]]))] if slot == model.latents else []
+            inputs.append(torch.cat([outputs[:, -1:], *closing], 1))
+            outputs = gpt(None, cache, inputs_embeds=inputs[-1], use_cache=True)[0]
+            logits = head(outputs)
         for _ in range(ANSWER_TOKENS - 1):
-            inputs.append(embed(output.logits[:, -1:].argmax(-1)))
-            output = network(inputs_embeds=torch.cat(inputs, 1), use_cache=False)
+            inputs.append(gpt.wte(logits[:, -1:].argmax(-1)))
+            logits = head(gpt(inputs_embeds=torch.cat(inputs, 1), use_cache=False)[0])
 
 
 def serial_jacobian_rows(model: Coconut, prompt: list[int]) -> None:

@@ -104,11 +104,12 @@ class LoopedCoconut(Looped):
     def own_logits(self, inputs: Inputs, seeds: Sequence[int]) -> Logits:
         """By transformers' own model and cache, as the original code runs them."""
         gpt = self.network.transformer
-        found = gpt(inputs[:, : self._lengths(inputs)[0]], use_cache=True)
+        # The cache goes by position, since transformers has renamed it between versions.
+        outputs, cache = gpt(inputs[:, : self._lengths(inputs)[0]], use_cache=True)[:2]
         for _ in range(self.model.latents):
-            found = gpt(None, found.past_key_values, inputs_embeds=found.last_hidden_state[:, -1:], use_cache=True)
-        found = gpt(None, found.past_key_values, inputs_embeds=self._ending(inputs), use_cache=True)
-        return self.network.lm_head(found.last_hidden_state[:, -1])
+            outputs = gpt(None, cache, inputs_embeds=outputs[:, -1:], use_cache=True)[0]
+        outputs = gpt(None, cache, inputs_embeds=self._ending(inputs), use_cache=True)[0]
+        return self.network.lm_head(outputs[:, -1])
 
     def readings(self, inputs: Inputs) -> range:
         return range(self.model.latents)  # the last latent position's output is never fed back

@@ -70,6 +70,6 @@ def test_a_silenced_head_equals_a_hook_on_whole_passes(tiny, plain, prompts, clo
 
 def test_a_narrowed_cache_is_that_part_of_transformers_own(tiny, prompts):
     run = Rollout(LoopedCoconut(tiny), torch.tensor(prompts))
-    cache = tiny.network(run.inputs, use_cache=True).past_key_values
+    cache = tiny.network(run.inputs, use_cache=True)[1]
     found = run.read(Site("question", 2, layers=[1], heads=[0], positions=[3], parts=["values"]))
     assert_close(found, cache.layers[1].values[:, :1, 3:4], **CLOSE)

@@ -143,7 +143,7 @@ def test_the_matched_arms_equal_plain_passes_with_a_swapped_slot_or_cache(monkey
 
     def thought(programs, steps):
         found = gpt(torch.tensor(model.prompts(registers.as_problems(programs), 1)), use_cache=True)
-        return onward(found.past_key_values, found.last_hidden_state[:, -1:], steps)
+        return onward(found[1], found.last_hidden_state[:, -1:], steps)
 
     def onward(cache, slot, steps):
         for _ in range(steps):
