@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
-from huginn_eval.learner import HuginnLearner, Registers
+from huginn_eval.training.learner import DepthLearner, Registers
 from huginn_eval.settings import TrainSettings as HuginnSettings
 from rlt import checkpoint
 from rlt.cli import compose
@@ -24,7 +24,7 @@ def task_learner(model):
 
 
 def huginn_learner():
-    return HuginnLearner(HuginnSettings()), Registers(HuginnSettings()).batch(0)
+    return DepthLearner(HuginnSettings()), Registers(HuginnSettings()).batch(0)
 
 
 def step_elsewhere(learner, batch):

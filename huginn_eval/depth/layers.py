@@ -68,7 +68,10 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """A head in float32 at least: bfloat16 has too few digits to tell the best tokens apart."""
     if weight.dtype != torch.bfloat16:
         return F.linear(x, weight, bias)
-    logits = torch.cat([F.linear(x.float(), rows.float()) for rows in weight.split(HEAD_ROWS)], -1)
+    # Filled in place: parts that waited to be joined would keep the allocator from reusing the widened rows' memory.
+    x, logits = x.float(), x.new_empty((*x.shape[:-1], len(weight)), dtype=torch.float32)
+    for first in range(0, len(weight), HEAD_ROWS):
+        logits[..., first : first + HEAD_ROWS] = F.linear(x, weight[first : first + HEAD_ROWS].float())
     return logits if bias is None else logits + bias
 
 

@@ -5,7 +5,7 @@ Its loop is not: that switches gradients off in early low cycles, even in evalua
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
@@ -35,6 +35,7 @@ class HrmTextArchitecture(Architecture):
     context: PositiveInt = Field(alias="max_position_embeddings")
     recurrences: PositiveInt = Field(alias="H_cycles")
     low_cycles: PositiveInt = Field(alias="L_cycles", le=MOST_BLOCKS)
+    is_causal: Literal[True] = True  # the masks are ours, and would ignore another value
 
 
 class Cycles(NamedTuple):
@@ -55,9 +56,10 @@ class HrmText(DepthModel):
     def __init__(self, sizes: HrmTextArchitecture) -> None:
         super().__init__(sizes)
         try:
-            config: Any = HrmTextConfig(**sizes.to_config() | {"attn_implementation": "sdpa"})
+            config: Any = HrmTextConfig(**sizes.to_config())
         except StrictDataclassError as error:
             raise ValueError(f"config.json does not describe HRM-Text: {' '.join(str(error).split())}") from error
+        config._attn_implementation = "sdpa"  # set last: a config can name a kernel on the hub, which is code
         self.prefix_lm, self.embedding_scale = config.prefix_lm, config.embedding_scale
         self.embed_tokens = nn.Embedding(sizes.vocabulary, sizes.width)
         self.rotary = rotary_embedding(config)

@@ -111,7 +111,8 @@ def _read(
     layout: Layout, files: Files, name: str, dtype: torch.dtype | None = None, device: torch.device | None = None
 ) -> dict[str, Tensor]:
     """One tensor is mapped at a time, largest first, so the peak is little more than the model itself."""
-    shapes, weights = released_shapes(layout), {}
+    shapes = released_shapes(layout)
+    weights: dict[str, Tensor] = {}
     order = sorted(shapes, key=lambda key: -math.prod(shapes[key]))
     for key in tqdm(order, desc=f"Loading {name}", unit="tensor", delay=2, leave=False):
         parts = mapped(files[key], key).split([shape[0] for shape in layout[key].values()])

@@ -39,6 +39,11 @@ def test_both_saved_layouts_match_at_every_depth(hrm_text, tmp_path, stacked):
         assert_close(model(IDS, recurrences=depth), oracle(IDS, use_cache=False).logits, **CLOSE)
 
 
+def test_a_config_cannot_choose_the_code_that_attends(hrm_text, family_folder):
+    model = huginn_eval.load(family_folder("hrm_text", _attn_implementation="eager", attn_implementation="eager"))
+    assert_close(model(IDS), hrm_text(IDS).logits, **CLOSE)  # eager attention without a mask would see later tokens
+
+
 def test_a_prompt_is_bidirectional_and_its_answer_causal(hrm_text, model):
     expected = hrm_text(IDS, token_type_ids=TYPES).logits
     assert (expected - hrm_text(IDS).logits)[:, -1].abs().max() > 0.01
