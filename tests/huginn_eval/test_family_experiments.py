@@ -63,7 +63,7 @@ def test_the_experiments_give_hrm_text_a_bidirectional_prompt(run, family_folder
 def test_every_experiment_that_the_channels_allow_runs(run, family_folder, family, monkeypatch):
     monkeypatch.setattr("huginn_eval.prompts.choice.HELD_OUT", 16)
     tables = {"swap": "interventions", "depth": "depth", "patch": "heads", "edit": "edits"}
-    tables |= {"probe": "probes", "subspace": "subspace", "look": "look"}
+    tables |= {"probe": "probes", "subspace": "subspaces", "look": "look"}
     tables |= {"injection": "attenuation", "state": "interventions"} if family in ("retrofit", "parcae") else {}
     options = {"model": str(family_folder(family)), "recurrences": 2, "subspace": {"ranks": [1], "descent": 1}}
     for name, table in tables.items():
