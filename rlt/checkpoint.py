@@ -22,7 +22,7 @@ from rlt.runs.weights import evaluation_mode, fingerprint, read_tensors, write_t
 from rlt.tasks import Programs, Task, make_task
 from rlt.token_loop import TokenLoop
 
-SIBLINGS = ("coconut_small", "huginn_small")  # shipped beside ours, and loaded by their own packages
+SIBLINGS = ("coconut_small", "huginn_small", "ouro_small")  # shipped beside ours, and loaded by their own packages
 WITNESS_PROGRAMS, LONGEST_WITNESS = 4, 1024
 KINDS = {"rlt": RLT, "gru": GRU, "transformer": Transformer}
 

@@ -1,8 +1,10 @@
 """The one place that knows Hydra: overrides in, validated settings out, and plain error messages."""
 
+import gc
 import pkgutil
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,7 +37,7 @@ def main(name: str, schema: type[Settings], function: str) -> None:
     def job(config: DictConfig) -> None:
         try:
             settings = _own_folder(_validate(schema, config))
-            pkgutil.resolve_name(function)(settings).show()
+            _imported(function)(settings).show()
         except (ValueError, OSError, MemoryError) as error:
             sys.exit(f"error: {_describe(error)}")
         except KeyboardInterrupt:
@@ -43,6 +45,16 @@ def main(name: str, schema: type[Settings], function: str) -> None:
             sys.exit(130)
 
     hydra.main(_folder(name), name, version_base="1.3")(job)()
+
+
+def _imported(function: str) -> Callable:
+    """Imports make many objects that live for ever. Looking for garbage among them costs a short run a second."""
+    gc.disable()
+    try:
+        return pkgutil.resolve_name(function)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def compose(name: str, schema: type[S], *overrides: str) -> S:

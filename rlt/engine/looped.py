@@ -94,6 +94,11 @@ class Looped:
         """Optional, for lenses: the logits that a vector of the `output` channel gives directly."""
         raise NotImplementedError
 
+    def head_input(self, state: State) -> Tensor:
+        """What the logit lens unembeds: the `output` channel, unless that is made from what the head reads."""
+        assert self.output
+        return getattr(state, self.output)
+
     def coda(self, state: State, inputs: Inputs) -> Float[Tensor, "batch *positions width"]:
         """Optional, for a model with layers after its loop: what they make of the state, for `unembed` to read."""
         raise NotImplementedError

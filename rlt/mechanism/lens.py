@@ -43,9 +43,9 @@ def read(run: Rollout, steps: int, position: int, jacobian: Tensor | None) -> di
     """One position of a state, through each lens. The readout is one, where it is more than the unembedding."""
     model, logits = run.model, {}
     if model.output and model.offers("unembed"):
-        vectors = output_of(run, steps)
-        vectors = vectors[:, position] if vectors.ndim == 3 else vectors
-        logits["logit"] = model.unembed(vectors)
+        both = output_of(run, steps), model.head_input(run.state(steps))
+        vectors, direct = (one[:, position] if one.ndim == 3 else one for one in both)
+        logits["logit"] = model.unembed(direct)
     if model.offers("coda") or not logits:
         found = run.stopped(steps + (model.over == "slots")).logits()  # a slot counts once it has been fed back
         logits["coda" if model.offers("coda") else "readout"] = found[:, position] if model.grid else found

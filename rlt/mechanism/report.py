@@ -34,7 +34,7 @@ def analyse(trials: list[Row]) -> Report:
         tables = {"interventions" if name == "controls" else name: rows for name, rows in pairs.tables.items()}
         pairs = replace(pairs, tables=tables)
     notes = " ".join(row["text"] for row in select(trials, kind="note"))
-    finding = sections[0].text if sections else notes
+    finding = sections[0].text.partition("\n")[0] if sections else notes
 
     failures = baseline.failures(trials, plan["gate"])
     summary |= {"gate": plan["gate"], "passed_gate": plan["model"] not in failures}

@@ -36,7 +36,7 @@ class Plan(Trial):
     model: str
     control: str | None
     experiments: Sequence[str]
-    recurrences: int | None  # the steps of a model that rereads its input
+    recurrences: int | None
     dtype: str
     gate: float
     over: str
@@ -219,7 +219,7 @@ def _measure(benches: list[Bench], cases: list[list[Case]], names: list[str], op
 def _plan(benches: list[Bench], cases: list[Case], names: list[str], options: Options) -> list:
     bench, *controls = benches
     model = bench.model
-    steps = model.steps(torch.tensor(_prompts(model, cases, options)[:1])) if model.with_role("reread") else None
+    steps = model.steps(torch.tensor(_prompts(model, cases, options)[:1])) if model.step_name == "recurrence" else None
     dtype = str(model.dtype).removeprefix("torch.")
     control = controls[0].name if controls else None
     prompts = {

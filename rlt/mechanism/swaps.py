@@ -188,7 +188,7 @@ def sections(trials: list[Row], plan: Row) -> list[Section]:
         swaps = table(swapped)
     figure = figures.lines(select(swaps, subset=subset), axis, series="outcome", panel="arm", ylabel="share of pairs")
     text = (
-        f"{_halfway(swaps, subset, axis)} Each panel shows whose answer comes out when an arm changes what enters "
+        f"{_halfway(swaps, subset, axis)}\nEach panel shows whose answer comes out when an arm changes what enters "
         f"{onset}, with `remaining` steps to go, over {pairs}. A channel that is reread stays "
         "swapped from then on, and any other is written once. Recipient and donor share whatever is random in their "
         "initial state."
