@@ -14,3 +14,6 @@ hydra:
 
       Presets: task=register|lookup|parity|s5_swaps|s5|mod5 model=rlt|rlt2|rlt0|gru|transformer
                curriculum=short_to_long|direct
+
+      On your own files: task=examples data=FILE.csv, or task=text data=FILE.txt
+      Your own model:    plugin=FILE.py model.kind=NAME +model.options.NAME=VALUE

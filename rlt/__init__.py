@@ -11,6 +11,7 @@ _HOMES = {
     "RLT": "rlt.models.rlt",
     "Transformer": "rlt.models.controls",
     "GRU": "rlt.models.controls",
+    "Recurrent": "rlt.models.recurrent",
     "Architecture": "rlt.options",
     "plain": "rlt.backend",
     "Task": "rlt.tasks",

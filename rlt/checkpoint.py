@@ -1,7 +1,7 @@
 """A model with its task: building, saving, loading and predicting."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
+from rlt.generation import generate
 from rlt.models.recurrent import KINDS, Recurrent, rows_at_once
 from rlt.options import Architecture, TaskChoice
 from rlt.paths import shipped
@@ -19,14 +20,14 @@ from rlt.runs.files import FORMAT, Row, read_json, require_format, write_json
 from rlt.runs.provenance import describe_device, digest, versions
 from rlt.runs.source import source_hash
 from rlt.runs.weights import evaluation_mode, fingerprint, read_tensors, write_tensors
-from rlt.tasks import Programs, Task, make_task
-from rlt.token_loop import TokenLoop
+from rlt.tasks import Examples, Programs, Task, Text, make_task
+from rlt.token_loop import ExampleLoop, TokenLoop
 
 SIBLINGS = ("coconut_small", "huginn_small", "ouro_small")  # shipped beside ours, and loaded by their own packages
 WITNESS_PROGRAMS, LONGEST_WITNESS = 4, 1024
 
 
-def model_class(kind: str) -> Callable[..., Recurrent]:
+def model_class(kind: str) -> type[Recurrent]:
     if kind not in KINDS:
         raise ValueError(
             f"there is no model of the kind {kind!r}, only {', '.join(sorted(KINDS))}; "
@@ -67,7 +68,8 @@ class Checkpoint:
 
     def looped(self) -> TokenLoop:
         """The model as the engine takes it."""
-        return TokenLoop(self.model, self.task)
+        loop = ExampleLoop if isinstance(self.task, Examples) else TokenLoop
+        return loop(self.model, self.task)
 
     def tokens(self, programs: Programs) -> Tensor:
         return torch.from_numpy(self.task.tokens(programs)).to(self.device)
@@ -84,12 +86,23 @@ class Checkpoint:
         """The model's answer to each program's text. Programs may differ in length."""
         if isinstance(programs, str):
             raise ValueError(f"predict takes a list of programs, such as [{programs!r:.40}]")
-        parsed = [self.task.parse(text) for text in programs]
-        lengths, answers = np.array([len(program) for program in parsed]), np.empty(len(parsed), dtype=int)
+        return self.answer_each([self.task.parse(text) for text in programs])
+
+    def answer_each(self, programs: Sequence[Sequence[int]]) -> list[str]:
+        """The model's answer to each of these programs, which may differ in length."""
+        lengths, answers = np.array([len(program) for program in programs]), np.empty(len(programs), dtype=int)
         for length in np.unique(lengths):
             rows = np.flatnonzero(lengths == length)
-            answers[rows] = self.answer(np.array([parsed[row] for row in rows]))
+            answers[rows] = self.answer(np.array([programs[row] for row in rows]))
         return [self.task.answers[answer] for answer in answers]
+
+    def generate(self, prompt: str = "", tokens: int = 200, temperature: float = 1.0, seed: int = 0) -> str:
+        """The prompt and so many more tokens, from a model of text. At temperature 0, each is the likeliest."""
+        if not isinstance(self.task, Text):
+            raise ValueError(
+                f"generate is for a model of task=text; {self.name} is one of {self.task.name}, so use predict"
+            )
+        return generate(self.model, self.task, prompt, tokens, temperature, seed)
 
 
 def choose(logits: Tensor) -> np.ndarray:
@@ -101,8 +114,7 @@ def choose(logits: Tensor) -> np.ndarray:
 
 def save(folder: Path, model: Recurrent, architecture: Architecture, task: Task, training: Row, length: int) -> None:
     """`length` is that of the longest programs that the model was meant for, and so of its witness."""
-    length = task.fit_length(min(length, LONGEST_WITNESS))
-    tokens = task.tokens(task.draw(WITNESS_PROGRAMS, length, 0, "witness"))
+    tokens = task.tokens(task.specimens(WITNESS_PROGRAMS, min(length, LONGEST_WITNESS), "witness"))
     seen = witness.testify(model, lambda: model(torch.from_numpy(tokens)))
     programs = [" ".join(map(str, row)) for row in tokens.tolist()]
     write_tensors(folder / "model.safetensors", model.state_dict())

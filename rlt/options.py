@@ -1,5 +1,6 @@
 """The options of the `rlt` commands, with their defaults and limits. Presets are in `configs/`."""
 
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -9,6 +10,13 @@ from rlt.settings import GATE, LARGEST, Count, Narrowed, Recipe, RunSettings, Se
 LONGEST = 16_384  # tokens in a program; attention makes time grow with its square
 MOST_PROGRAMS = 1_000_000
 MOST_BATCH_TOKENS = 2**21  # the default model keeps 25 KB for each token's backward pass
+
+FILE_OPTIONS = ("data", "validation", "test", "tokenizer", "held_out", "context", "training.short_first")
+SAMPLER_OPTIONS = ("task.options", "curriculum", "lengths", "training.supervise", "training.gate_needs_full_length")
+FILE_TASKS = {  # with the options that each leaves unread
+    "examples": (*SAMPLER_OPTIONS, "context", "programs", "training.validation_programs"),
+    "text": (*SAMPLER_OPTIONS, "training.gate", "training.short_first"),
+}
 
 
 def _sorted_lengths(lengths: tuple[int, ...]) -> tuple[int, ...]:
@@ -20,6 +28,7 @@ def _sorted_lengths(lengths: tuple[int, ...]) -> tuple[int, ...]:
 Length = Annotated[int, Field(ge=1, le=LONGEST)]
 Lengths = Annotated[tuple[Length, ...], AfterValidator(_sorted_lengths)]
 Programs = Annotated[int, Field(ge=1, le=MOST_PROGRAMS)]
+Files = str | Annotated[tuple[str, ...], Field(min_length=1)] | None
 
 
 class Architecture(Settings):
@@ -90,6 +99,14 @@ class TrainingRecipe(Recipe):
     gate: Share = 0.99  # the validation accuracy to reach
     gate_needs_full_length: bool = True
     anneal: int = Field(75, ge=0)  # steps after the gate is first met, over which the rate falls to zero
+    short_first: int = Field(0, ge=0)  # for a file of examples: steps over which its longer inputs are let in
+
+
+class HeldOut(Settings):
+    """The shares of `data` that a split takes, where it has no file of its own."""
+
+    validation: float = Field(0.1, gt=0, lt=0.5)
+    test: float = Field(0.1, gt=0, lt=0.5)
 
 
 class TrainSettings(RunSettings):
@@ -100,11 +117,35 @@ class TrainSettings(RunSettings):
     training: TrainingRecipe = TrainingRecipe()
     lengths: Lengths | None = None  # none: 1/2, 1, 2, 4 and 8 times the longest training length
     programs: Programs = 1024
+    data: Files = None  # this and the rest are for the tasks that read files
+    validation: Files = None  # none: held out of `data`
+    test: Files = None
+    tokenizer: str | None = None
+    held_out: HeldOut = HeldOut()
+    context: Length = 128  # the tokens in a window of text
+
+    @property
+    def files(self) -> dict[str, tuple[str, ...]]:
+        """By split, for those that have any."""
+        given = {"training": self.data, "validation": self.validation, "test": self.test}
+        return {split: (names,) if isinstance(names, str) else names for split, names in given.items() if names}
 
     @model_validator(mode="after")
     def _batch_fits(self) -> Self:
         if (tokens := self.training.batch_size * self.curriculum.longest) > MOST_BATCH_TOKENS:
             raise ValueError(f"batch_size times longest is {tokens:,} tokens; the limit is {MOST_BATCH_TOKENS:,}")
+        return self
+
+    @model_validator(mode="after")
+    def _options_suit_the_task(self) -> Self:
+        """An option that the task never reads would seem to have had an effect."""
+        name = self.task.name
+        if name in FILE_TASKS and not self.data:
+            raise ValueError(f"task={name} needs a file to train on, as data=FILE")
+        for option in FILE_TASKS.get(name, FILE_OPTIONS):
+            if attrgetter(option)(self) != attrgetter(option)(TrainSettings.model_construct()):
+                hint = f"; train on a file with task={' or task='.join(FILE_TASKS)}" if name not in FILE_TASKS else ""
+                raise ValueError(f"task={name} has no use for the option {option}{hint}")
         return self
 
 

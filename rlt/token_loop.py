@@ -9,11 +9,12 @@ from torch import Tensor
 
 from rlt import backend
 from rlt.engine.answers import plainest
+from rlt.engine.decoding import best_tokens
 from rlt.engine.looped import Channel, Inputs, Logits, Looped, State, Vectors
 from rlt.engine.prompters import Prompter
 from rlt.models.recurrent import Recurrent, channels, rows_at_once
 from rlt.runs.weights import evaluation_mode
-from rlt.tasks import Task
+from rlt.tasks import Task, Text
 
 OUTPUT = "output_state"
 
@@ -42,6 +43,19 @@ class TaskPrompter(Prompter):
         return (*self.task.symbols, "<start>")[token]
 
 
+class TextPrompter(TaskPrompter):
+    """An answer is running text, whose tokens the model reads as it writes them."""
+
+    whole_words = False
+
+    def continuation(self, prompt: str, text: str) -> list[int]:
+        before, joined = self.task.parse(prompt), self.task.parse(prompt + text)
+        return joined[len(before) :] if joined[: len(before)] == before else self.task.parse(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.task.text(ids)
+
+
 class TokenLoop(Looped):
     """Its state has the model's fields, and then the logits of the last token read, which no later step uses."""
 
@@ -50,8 +64,8 @@ class TokenLoop(Looped):
 
     def __init__(self, model: Recurrent, task: Task) -> None:
         self.model = self.module = model
-        self.task, self.prompter = task, TaskPrompter(task)
-        tokens = torch.from_numpy(task.tokens(task.draw(1, 1, 0, "shape"))).to(self.device)
+        self.task, self.prompter = task, TextPrompter(task) if isinstance(task, Text) else TaskPrompter(task)
+        tokens = torch.from_numpy(task.tokens(task.specimens(1, 1, "shape"))).to(self.device)
         with torch.no_grad(), backend.plain(), evaluation_mode(model):
             first = model.step(model.initial_state(1), tokens[:, :1])[1]
             second = model.step(first, tokens[:, 1:2])[1]
@@ -134,6 +148,13 @@ class TokenLoop(Looped):
     @property
     def device(self) -> torch.device:
         return self.model.device_of_weights()
+
+
+class ExampleLoop(TokenLoop):
+    """A user's answers may begin alike, as "New" and "New York" do, so each is judged whole and not as running text."""
+
+    def write_answers(self, state: State, inputs: Inputs) -> list[str]:
+        return [self.task.answers[answer] for answer in best_tokens(self.readout(state, inputs)).tolist()]
 
 
 def _size(parts: Sequence[Tensor]) -> int:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 # The keys in these groups are the user's, so Hydra needs `++` to set them.
-OPEN_GROUPS = ("task.options.", "keep.", "extra_arms.", "arms.", "study.")
+OPEN_GROUPS = ("task.options.", "model.options.", "keep.", "extra_arms.", "arms.", "study.")
 
 
 def overrides(config: dict[str, Any], prefix: str = "") -> list[str]:

@@ -19,7 +19,7 @@ import yaml
 from tqdm import tqdm
 
 from rlt import backend, cli, commands
-from rlt.checkpoint import KINDS
+from rlt.checkpoint import model_class
 from rlt.options import Condition, StudySettings, TrainSettings
 from rlt.paths import shipped
 from rlt.plugins import import_plugin
@@ -140,7 +140,7 @@ def _planned(condition: Condition, settings: StudySettings) -> list[Settings]:
 def _trained(planned: list[Settings]) -> list[tuple[type, Task]]:
     """The class of each model that these commands train, with its task."""
     trainings = [settings for settings in planned if isinstance(settings, TrainSettings)]
-    return [(KINDS[one.model.kind], make_task(one.task.name, one.task.options)) for one in trainings]
+    return [(model_class(one.model.kind), make_task(one.task.name, one.task.options)) for one in trainings]
 
 
 def _code(planned: list[Settings]) -> str | None:

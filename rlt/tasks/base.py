@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Collection, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 from jaxtyping import Int
@@ -91,6 +91,10 @@ class Task:
         streams = (generator(seed, *address, length, block) for block in range(-(-count // BLOCK)))
         return np.concatenate([self.sample(rng, BLOCK, length) for rng in streams])[:count]
 
+    def specimens(self, count: int, length: int, purpose: str) -> Programs:
+        """Fixed inputs of about this length, on which to try a model where no answer is needed."""
+        return self.draw(count, self.fit_length(length), 0, purpose)
+
     def require_length(self, length: int) -> None:
         if (length - 1) % self.stride:
             raise ValueError(f"{self.name} has no program of length {length}; try {self.fit_length(length)}")
@@ -120,6 +124,28 @@ class Task:
         if len(program) <= self.preamble or (len(program) - self.preamble - 1) % self.stride:
             raise ValueError(f"the program ends too early, after {words[-1]!r}" if words else "the program is empty")
         return program
+
+
+class FileTask(Task):
+    """What a checkpoint keeps of a user's files: the symbols and the answers. It can neither sample nor solve."""
+
+    def specimens(self, count: int, length: int, purpose: str) -> Programs:
+        return generator(0, purpose).integers(len(self.symbols), size=(count, length))
+
+    def require_length(self, length: int) -> NoReturn:
+        self._refuse()
+
+    def sample(self, rng: np.random.Generator, count: int, length: int) -> NoReturn:
+        self._refuse()
+
+    def solve(self, programs: Programs) -> NoReturn:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise ValueError(
+            f"this model was trained on files (task={self.name}), so there is no sampler to draw programs from; "
+            "study it on pairs of your own, with python -m rlt model=RUN prompts=FILE"
+        )
 
 
 def _cut_up(word: str, symbols: Collection[str]) -> list[str]:

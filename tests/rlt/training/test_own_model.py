@@ -32,6 +32,7 @@ def test_the_lstm_example_trains_loads_and_is_studied(tiny, tmp_path):
     trained = rlt.run("train", *tiny, *OWN, "+model.options.forget_bias=2.5", "model.heads=5", f"out={folder}")
     assert trained.summary["model"] == "lstm"
     assert trained.summary["parameters"] == 6 * 16 + 33 * 64 + 17 * 5
+    assert "++model.options.forget_bias=2.5" in trained.provenance["command"].split()
     architecture = json.loads((folder / "model.json").read_text())["architecture"]
     assert (architecture["kind"], architecture["options"]) == ("lstm", {"forget_bias": 2.5})
 

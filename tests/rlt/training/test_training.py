@@ -64,7 +64,7 @@ def test_seed_zero_really_seeds(untrained, tiny, tmp_path, monkeypatch):
     torch.manual_seed(123)
     assert weights(rlt.run("train", *tiny, "seed=0", f"out={tmp_path / 'same'}")) == weights(untrained)
     assert weights(rlt.run("train", *tiny, "seed=1", f"out={tmp_path / 'other'}")) != weights(untrained)
-    monkeypatch.setattr("rlt.training.job.seeded_torch", lambda *_: torch.random.fork_rng(devices=[]))
+    monkeypatch.setattr("rlt.training.stages.seeded_torch", lambda *_: torch.random.fork_rng(devices=[]))
     assert weights(rlt.run("train", *tiny, "seed=0", f"out={tmp_path / 'unseeded'}")) != weights(untrained)
 
 

@@ -1,0 +1,99 @@
+"""A user's text files as one sequence of tokens on disk, in three contiguous splits. A corpus is never held whole."""
+
+import hashlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rlt.data.vocabularies import Ids, Vocabulary, code_points
+
+PIECE = 2**18  # characters; a tokenizer needs some hundred bytes for each
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one pass over the files finds."""
+
+    characters: str  # each that occurs, in the order of their code points
+    hashes: dict[str, list[str]]  # of each file's text, by split
+
+
+@dataclass(frozen=True)
+class Corpus:
+    path: Path
+    dtype: np.dtype
+    splits: dict[str, range]  # of token positions
+    unknown: int  # how many tokens stand for something that the vocabulary lacks
+
+    def read(self, span: range) -> Ids:
+        tokens = np.fromfile(self.path, self.dtype, len(span), offset=span.start * self.dtype.itemsize)
+        return tokens.astype(np.int64)
+
+
+def pieces(name: str) -> Iterator[str]:
+    """A file's text, cut at the ends of lines where it has any. Every line ends in a line feed alone."""
+    path, lines = Path(name).expanduser(), 0
+    if not path.is_file():
+        raise ValueError(f"there is no file {name}")
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        while piece := file.read(PIECE) + file.readline(PIECE):
+            try:
+                piece.encode()
+            except UnicodeEncodeError as error:
+                line = lines + piece.count("\n", 0, error.start) + 1
+                raise ValueError(f"{path.name}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+            lines += piece.count("\n")
+            yield piece
+
+
+def survey(files: Mapping[str, Sequence[str]]) -> Survey:
+    """`files` names those of each split that has any."""
+    seen = np.zeros(sys.maxunicode + 1, dtype=bool)
+    hashes: dict[str, list[str]] = {split: [] for split in files}
+    names: dict[str, str] = {}
+    for split in files:
+        for name in files[split]:
+            content = hashlib.sha256()
+            for piece in pieces(name):
+                content.update(piece.encode())
+                seen[code_points(piece)] = True
+            if (found := content.hexdigest()) == hashlib.sha256().hexdigest():
+                raise ValueError(f"{name} is empty")
+            if found in names:
+                raise ValueError(f"{name} holds the same text as {names[found]}, which would count twice")
+            names[found] = name
+            hashes[split].append(found)
+    return Survey("".join(map(chr, np.flatnonzero(seen))), hashes)
+
+
+def encode(files: Mapping[str, Sequence[str]], shares: Mapping[str, float], codec: Vocabulary, path: Path) -> Corpus:
+    """Write the tokens to `path`. A split without files takes its share from the training's end, and the test last."""
+    dtype, splits, written, unknown = np.min_scalar_type(len(codec.symbols) - 1), {}, 0, 0
+    with path.open("wb") as out:
+        for split, names in files.items():
+            start = written
+            for piece in (piece for name in names for piece in pieces(name)):
+                tokens = codec.encode(piece)
+                out.write(tokens.astype(dtype).tobytes())
+                written += len(tokens)
+                unknown += 0 if codec.unknown is None else int((tokens == codec.unknown).sum())
+            splits[split] = range(start, written)
+    total = len(splits["training"])
+    for split in ("test", "validation"):
+        if split not in files:
+            kept = len(splits["training"]) - round(shares[split] * total)
+            splits["training"], splits[split] = splits["training"][:kept], splits["training"][kept:]
+    if empty := [split for split, span in splits.items() if not span]:
+        raise ValueError(f"the text has {written:,} tokens, which leaves none for {empty[0]}")
+    return Corpus(path, dtype, splits, unknown)
+
+
+def windows(span: range, length: int, most: int) -> list[range]:
+    """A span cut into windows that do not overlap: all of them, or `most` that are evenly spread."""
+    starts = span[::length]
+    count = min(most, len(starts))
+    chosen = (starts[number * len(starts) // count] for number in range(count))
+    return [range(start, min(start + length, span.stop)) for start in chosen]

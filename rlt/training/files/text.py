@@ -1,0 +1,132 @@
+"""`rlt.train task=text`: fit a language model to text files, and measure its loss on text that it has not seen."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlt.causal.rates import mean_interval
+from rlt.checkpoint import Checkpoint
+from rlt.data.text_files import encode, survey
+from rlt.data.vocabularies import read_tokenizer
+from rlt.options import TrainSettings
+from rlt.plugins import import_plugin
+from rlt.runs.files import Row
+from rlt.runs.provenance import digest
+from rlt.runs.results import Report, Results, Section, select, without_kind
+from rlt.runs.run import Run, execute
+from rlt.runs.trials import Trial
+from rlt.tasks import Text
+from rlt.training import stages
+
+BLOCKS = 20  # neighbouring windows are alike, so the interval draws whole stretches of a split
+CURVES = {"loss": "training loss", "validation_loss": "validation loss"}
+
+
+@dataclass(frozen=True)
+class Split(Trial):
+    kind = "split"
+    split: str
+    start: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Window(Trial):
+    kind = "window"
+    split: str
+    start: int
+    tokens: int
+    nats: float  # summed over its tokens
+
+
+def train(settings: TrainSettings) -> Results:
+    plugin, found, recipe = import_plugin(settings.plugin), survey(settings.files), settings.training
+    if settings.tokenizer and settings.tokenizer != "characters":
+        task = Text(settings.context, tokenizer=read_tokenizer(settings.tokenizer))
+    else:
+        task = Text(settings.context, characters=found.characters)
+    subject = Checkpoint(stages.first_model(settings, task, task.context), task)
+
+    def measure(run: Run) -> list[Trial | Row]:
+        # Lightning takes seconds to import, which reopening a finished run need not pay.
+        from rlt.training.files.learner import FileLearner
+        from rlt.training.files.text_batches import TextData
+
+        with TemporaryDirectory(prefix="rlt-tokens-") as folder:
+            corpus = encode(settings.files, settings.held_out.model_dump(), task.codec, Path(folder) / "tokens")
+            data, learner = TextData(task, corpus, recipe, settings.seed), FileLearner(subject.model, recipe)
+            history = learner.fit(data, run, settings.device)
+            outcome = {
+                "steps": history[-1]["step"],
+                "chosen_step": learner.chosen["step"],
+                "context": task.context,
+                "vocabulary": len(task.symbols),
+                "unknown_tokens": corpus.unknown,
+            }
+            return [
+                stages.save(run, settings, subject, outcome, task.context),
+                *history,
+                *(Split(split, span.start, len(span)) for split, span in corpus.splits.items()),
+                *_score(subject, "validation", data.scored("validation", recipe.validation_programs)),
+                *_score(subject, "test", data.scored("test", settings.programs)),
+            ]
+
+    label, held = f"text-{settings.model.kind}", [type(subject.model), task, plugin]
+    hashes = {"data": digest([found.hashes, task.tokenizer])}
+    return execute("rlt.train", settings, measure, analyse, label=label, hashes=hashes, held=held, root=stages.ROOT)
+
+
+@torch.no_grad()
+def _score(
+    subject: Checkpoint, split: str, batches: Iterable[tuple[Sequence[range], Sequence[Tensor]]]
+) -> Iterator[Window]:
+    for spans, (tokens, targets) in batches:
+        logits = subject.model(tokens.to(subject.device))
+        losses = F.cross_entropy(logits.flatten(0, 1), targets.to(subject.device).flatten(), reduction="none")
+        for span, nats in zip(spans, losses.view_as(targets).double().sum(1).tolist(), strict=True):
+            yield Window(split, span.start, len(span), nats)
+
+
+def _loss(windows: list[Row]) -> Row:
+    """The mean over tokens. For the interval, a window's deviation from it is weighted by its tokens."""
+    nats, tokens = (np.array([row[key] for row in windows]) for key in ("nats", "tokens"))
+    loss = float(nats.sum() / tokens.sum())
+    blocks = [number * BLOCKS // len(windows) for number in range(len(windows))]
+    low, high = mean_interval((loss + (nats - loss * tokens) / tokens.mean()).tolist(), blocks)
+    return {"scored_tokens": int(tokens.sum()), "loss": loss, "low": low, "high": high}
+
+
+def analyse(trials: list[Row]) -> Report:
+    (about,), splits = without_kind(trials, "training"), without_kind(trials, "split")
+    validation, test = losses = [
+        select(splits, split=split)[0] | _loss(select(trials, kind="window", split=split))
+        for split in ("validation", "test")
+    ]
+    finding = (
+        f"The {about['model']} model ({about['parameters']:,} parameters) trained for {about['steps']:,} steps. Its "
+        f"best validation loss was {validation['loss']:.4f} nats a token, at step {about['chosen_step']:,}. Test loss "
+        f"is {test['loss']:.4f}, over {test['scored_tokens']:,} of the test's {test['tokens']:,} tokens."
+    )
+    if about["unknown_tokens"]:
+        finding += (
+            f" The tokenizer wrote its unknown token {about['unknown_tokens']:,} times, and predicting that is easier "
+            "than predicting the text."
+        )
+    text = (
+        f"In nats a token, on windows of {about['context']:,} tokens that are each read from a fresh state. "
+        f"The 95% interval is a bootstrap over at most {BLOCKS} stretches of the split."
+    )
+    sections = [
+        Section("Loss", text, tables={"loss": losses, "splits": splits}),
+        stages.history_section(
+            without_kind(trials, "history"), CURVES, "The saved weights are the best in validation."
+        ),
+    ]
+    summary = about | {"validation_loss": validation["loss"], "test_loss": test["loss"]}
+    return Report(f"Training: {about['model']} on text", finding, summary, sections, losses)
