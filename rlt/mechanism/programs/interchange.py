@@ -4,12 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from rlt.causal.checks import check_same, worst_checks
 from rlt.engine.decoding import best_tokens
-from rlt.engine.rollouts import Rollout, run_arm
+from rlt.engine.rollouts import run_arm
 from rlt.engine.writing import layout_of
 from rlt.mechanism.bench import CLAIMS, OUTCOMES, control
 from rlt.mechanism.programs.pairs import Pairs, same_register_donors
@@ -21,7 +19,6 @@ from rlt.runs.trials import Trial
 from rlt.token_loop import TokenLoop
 
 MEAN_PROGRAMS = 256
-REFERENCE_ROWS = 16  # of each batch, which also take the model's own forward pass
 
 STUDY_ARMS = {
     "output_state": ("output_state",),
@@ -87,28 +84,22 @@ def interchange(
         runs.update((side, rollout_of(model, getattr(batch, side), seeds)) for side in PASSES)
         if "same_register" in sources:
             runs["same_register"] = rollout_of(model, same_register_donors(batch, seed), seeds)
-        clean = {side: _clean_logits(runs[side], step) for side in PASSES}
-        solved = [best_tokens(clean[side]).cpu().numpy() == expected[side] for side in PASSES]
+        # Each token's logits after the site, from one whole pass, which a run that stops there can fail to match.
+        clean = {side: model.model(runs[side].inputs)[:, step:] for side in PASSES}
+        solved = [best_tokens(clean[side][:, -1]).cpu().numpy() == expected[side] for side in PASSES]
         others = {name: run for name, run in runs.items() if name != "recipient"}
         for name, arm in arms.items():
-            if name == "donor_replay":  # the donor's own run, with whatever its state holds beside the channels
-                logits = runs["donor"].logits()
-            else:
-                writes = control(model, name, step) if name in CLAIMS else channel_writes(arm, step, seed)
-                logits = run_arm(runs["recipient"], writes, **others).logits()
+            writes = control(model, name, step) if name in CLAIMS else channel_writes(arm, step, seed)
+            # The replay is the donor's own run, with whatever its state holds beside the channels.
+            run = runs["donor"] if name == "donor_replay" else run_arm(runs["recipient"], writes, **others)
             if side := CHECKED.get(name):
+                every = model.every_readout(run.state(step), run.inputs, step)
                 claim = f"{name} gives {PASSES[side]} at length {pairs.length}, step {pairs.step}"
-                checks.append(check_same(claim, logits, clean[side], model.dtype))
+                checks.append(check_same(claim, every, clean[side], model.dtype))
+            logits = every[:, -1] if side else run.logits()
             possible = expected if arm.source == "donor" else {"recipient": expected["recipient"]}
             trials += _trials(record, name, batch, best_tokens(logits).cpu().numpy(), possible, solved)
     return [*trials, *worst_checks(checks)]
-
-
-def _clean_logits(run: Rollout, step: int) -> Tensor:
-    """The first rows' are from one whole pass, so that a run which stops at `step` can fail to match them."""
-    run.state(step)  # kept for the arms
-    whole = run.model.own_logits(run.inputs[:REFERENCE_ROWS], run.seeds[:REFERENCE_ROWS])
-    return torch.cat([whole, run.logits()[REFERENCE_ROWS:]])
 
 
 def _trials(
