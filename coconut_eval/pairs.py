@@ -55,13 +55,12 @@ def choose_pair(
     number: int, recipient: Story, donors: Iterable[Story], mix: Callable[[Story], Story] | None, address: str
 ) -> StoryPair | None:
     """One of `donors`, drawn among those with a positive answer. With `mix`, all three answers differ."""
-    pairs = [StoryPair(number, recipient, donor, mix(donor) if mix else None) for donor in donors]
-    usable = [
-        pair
-        for pair in pairs
-        if min((pair.hybrid or pair.donor).values[-1], pair.donor.values[-1]) > 0
-        and (not pair.hybrid or len({story.values[-1] for story in (recipient, pair.donor, pair.hybrid)}) == 3)
-    ]
+    own, usable = recipient.values[-1], []
+    for donor in donors:
+        hybrid = mix(donor) if mix else None
+        answers = [story.values[-1] for story in (donor, hybrid) if story]
+        if min(answers) > 0 and (not hybrid or len({own, *answers}) == 3):
+            usable.append(StoryPair(number, recipient, donor, hybrid))
     return random.Random(f"{address} {number}").choice(usable) if usable else None
 
 

@@ -77,13 +77,17 @@ class Swap(Trial):
 def pair_for(number: int, story: Story, value: str, kind: str, seed: int) -> StoryPair | None:
     """None where no such donor exists: 13 * 7, for one, is the only way to 91."""
     total, result = story.values[:2]
-    addends = [replace(story, a=a, b=b) for a, b in product(ADDENDS, ADDENDS) if {a, b} != {story.a, story.b}]
-    other_sums = [donor for donor in addends if donor.values[0] != total]
+    addends = [
+        Story(story.wording, a, b, story.c, story.d)
+        for a, b in product(ADDENDS, ADDENDS)
+        if {a, b} != {story.a, story.b}
+    ]
+    other_sums = [donor for donor in addends if donor.a + donor.b != total]
     others = [c for c in MULTIPLIERS if c != story.c]
     sign = 1 if story.d > 0 else -1
     donors = {
         ("sum", "different"): other_sums,
-        ("sum", "crossed"): (replace(donor, c=c) for donor in other_sums for c in others),
+        ("sum", "crossed"): (Story(one.wording, one.a, one.b, c, one.d) for one in other_sums for c in others),
         ("sum", "same"): (donor for donor in addends if donor.values[0] == total),
         ("product", "different"): (replace(story, c=c) for c in others),
         ("product", "crossed"): (replace(story, c=c, d=sign * size) for c in others for size in CHANGES),
