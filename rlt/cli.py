@@ -22,6 +22,7 @@ from pydantic import ValidationError
 from rlt.paths import shipped
 from rlt.runs.overrides import literal
 from rlt.settings import RunSettings, Settings
+from rlt.studies.own_file import read_study
 
 S = TypeVar("S", bound=Settings)
 
@@ -74,6 +75,8 @@ def compose(name: str, schema: type[S], *overrides: str) -> S:
 def _readable(word: str, sweeping: bool = False) -> str:
     """An override that Hydra can read. Its grammar lacks `~`, `é` and more, so plain text with those is quoted."""
     key, equals, value = word.partition("=")
+    if key == "study" and (file := Path(value.strip("'\""))).suffix in (".yaml", ".yml"):
+        return f"study={_stored_study(file.expanduser())}"
     if not equals or word.startswith("-") or _parses(word):
         return word
     is_structured = value.startswith(("[", "{", "'", '"')) or (sweeping and "," in value)
@@ -83,6 +86,13 @@ def _readable(word: str, sweeping: bool = False) -> str:
         f"{word} cannot be read. Text with special characters needs quotes inside the shell's, as in "
         f"{key}=\"'some text'\" or {key}=\"['one','two']\""
     )
+
+
+def _stored_study(path: Path) -> str:
+    """Hydra takes a group's options only from its own folders and its store, so a user's file goes into the store."""
+    plan = read_study(path)
+    ConfigStore.instance().store(f"file_{plan['name']}", plan, group="study")
+    return f"file_{plan['name']}"
 
 
 def _parses(word: str) -> bool:

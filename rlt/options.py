@@ -163,21 +163,25 @@ class PatchSettings(ExperimentSettings):
     gate: Share = GATE
 
 
+STUDIES = ("register", "lookup", "generalization", "matched")
+FolderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]*$", max_length=100)]
+
+
 class Condition(Settings):
     """Commands to run for each seed, as `module overrides`. Later ones get the first one's checkpoint."""
 
     task: str = "register"
-    model: str
-    commands: tuple[str, ...] = Field(min_length=1)
+    model: str = "rlt"  # with the task, it labels the rows of our own studies
+    commands: tuple[Annotated[str, Field(pattern=r"\S")], ...] = Field(min_length=1)
     seeds: Count | None = None  # at most this many of the study's
 
 
 class Study(Settings):
-    name: Literal["register", "lookup", "generalization", "matched"] = "register"
+    name: FolderName = "register"  # any but one of STUDIES is a user's own
     seeds: Annotated[int, Field(ge=1, le=1000)] = 3  # counted from `seed`
     only: tuple[str, ...] = ()  # the conditions to run; empty: all
     extra: dict[str, str] = Field(default_factory=dict)  # more overrides, by module with `_` for `.`
-    conditions: dict[str, Condition] = Field(default_factory=dict)
+    conditions: dict[FolderName, Condition] = Field(default_factory=dict)
 
 
 class StudySettings(RunSettings):

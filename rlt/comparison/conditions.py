@@ -37,6 +37,11 @@ def conditions_of(runs: Sequence[Finished]) -> list[Condition]:
     return [part for condition in joined for part in _independent(condition)]
 
 
+def condition_of(runs: list[Finished]) -> Condition:
+    """Runs that are known to be seeds of one command, as a study's are."""
+    return replace(_alone(runs[0]), runs=runs)
+
+
 def _alone(run: Finished) -> Condition:
     """Where the model's training is known, its settings stand in the place of the model's name and weights."""
     settings, hashes = _settings(run.record), _hashes(run.record)

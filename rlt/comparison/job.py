@@ -1,9 +1,9 @@
 """`rlt.compare`: read the runs, sort them into conditions, and make a run of the result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from rlt.comparison.conditions import conditions_of, differences, labels
-from rlt.comparison.finished import Finished, find_runs, read_runs
+from rlt.comparison.conditions import Condition, conditions_of, differences, labels
+from rlt.comparison.finished import find_runs, read_runs
 from rlt.comparison.gathering import gather
 from rlt.comparison.report import analyse
 from rlt.comparison.settings import CompareSettings, View
@@ -24,26 +24,25 @@ def compare(settings: CompareSettings) -> Results:
             f"{other.folder} is {other.experiment}"
         )
     conditions = conditions_of(runs)
-    named, keys = dict(zip(labels(conditions), conditions, strict=True)), differences(conditions)
+    named = dict(zip(labels(conditions), conditions, strict=True))
     assert len(named) == len(conditions), "two conditions have one label"
-    differing = {label: {key: one.settings.get(key) for key in keys} for label, one in named.items()}
-    trials = trials_of({label: one.runs for label, one in named.items()}, differing, settings)
+    trials = trials_of(named, settings)
     report = analyse(trials)  # before there is a folder, so that a refusal leaves none
     hashes = {"runs": digest(trials)}
     return execute("rlt.compare", settings, lambda _: trials, lambda _: report, label="compare", hashes=hashes)
 
 
-def trials_of(conditions: Mapping[str, Sequence[Finished]], differing: Mapping[str, Row], view: View) -> list[Row]:
-    """`differing` has, for each condition, its value of each setting that is not the same in all."""
-    first = next(iter(conditions))
-    about: Row = {
+def trials_of(conditions: Mapping[str, Condition], view: View) -> list[Row]:
+    every = list(conditions.values())
+    keys = differences(every)
+    about = {
         "kind": "comparison",
-        "experiment": conditions[first][0].experiment,
-        "differences": [*differing[first]],
+        "experiment": every[0].runs[0].experiment,
+        "differences": keys,
+        "view": view.model_dump(include=set(View.model_fields)),
     }
-    about["view"] = view.model_dump(include=set(View.model_fields))
     described = [
-        {"kind": "condition", "condition": label, "runs": len(runs)} | differing[label]
-        for label, runs in conditions.items()
+        {"kind": "condition", "condition": label, "runs": len(one.runs)} | {key: one.settings.get(key) for key in keys}
+        for label, one in conditions.items()
     ]
-    return [about, *described, *as_rows(gather(conditions))]
+    return [about, *described, *as_rows(gather({label: one.runs for label, one in conditions.items()}))]

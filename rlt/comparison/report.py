@@ -26,8 +26,14 @@ MEANS = (
 )
 
 
+def has_measures(trials: list[Row]) -> bool:
+    return any(row["kind"] == "rate" or row.get("losses") for row in trials)
+
+
 def analyse(trials: list[Row]) -> Report:
     (about,) = select(trials, kind="comparison")
+    if not has_measures(trials):
+        raise ValueError(f"runs of {about['experiment']} have no rates to compare")
     runs = {row["run"]: row for row in select(trials, kind="compared")}
     spreads, counts, sites = {}, {}, {}
     for key, rates in group(select(trials, kind="rate"), ["table"]):
@@ -45,8 +51,6 @@ def analyse(trials: list[Row]) -> Report:
         sections, headline = [section], rows if len(rows) <= MOST_HEADLINE_ROWS else conditions
     if trained := [run for run in runs.values() if run["losses"]]:
         sections.append(Section("Training", "Each run has its own curve.", {"loss": drawing.losses(trained)}))
-    if not sections:
-        raise ValueError(f"runs of {about['experiment']} have no rates to compare")
 
     text = "Every setting in which the conditions differ, and the numbers in the runs' summaries."
     overview = {"conditions": conditions, "runs": tables.of_runs(runs), "summary_spread": summaries}

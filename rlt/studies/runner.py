@@ -32,12 +32,13 @@ from rlt.runs.run import Diverged, Run, execute
 from rlt.runs.source import source_hash
 from rlt.runs.tracking import is_logged
 from rlt.settings import Settings
-from rlt.studies import generalization, lookup, matched, register
+from rlt.studies import generalization, lookup, matched, own, register
 from rlt.studies.labels import labels_for, retitled
 from rlt.studies.workers import die_with
 from rlt.tasks import Task, make_task
 
 REPORTS = {"register": register, "lookup": lookup, "generalization": generalization, "matched": matched}
+MODEL_OPTION = {"rlt": "model", "huginn_eval": "model"}  # every other command takes checkpoint=
 LEFT_IN_RUNS = ("history", "differences")  # tables that no study's report reads
 
 
@@ -52,6 +53,8 @@ class _Shared(NamedTuple):
 
 def study(settings: StudySettings) -> Results:
     plan = settings.study
+    if not plan.conditions:
+        raise ValueError(f"the {plan.name} study has no conditions")
     if unknown := [name for name in plan.only if name not in plan.conditions]:
         raise ValueError(f"the {plan.name} study has no condition {unknown[0]!r}; it has {', '.join(plan.conditions)}")
     conditions = {name: one for name, one in plan.conditions.items() if not plan.only or name in plan.only}
@@ -82,6 +85,8 @@ def study(settings: StudySettings) -> Results:
         run.hashes["runs"] = digest([row["hashes"] for row in select(trials, kind="summary")])
         for row in select(trials, kind="summary"):
             backend.ran_as(row["backend"])
+        if plan.name not in REPORTS:
+            trials += own.gather(select(trials, kind="summary"), run.folder)
         return [*trials, {"kind": "study", "name": plan.name, "extra": plan.extra}]
 
     results = execute(
@@ -92,7 +97,7 @@ def study(settings: StudySettings) -> Results:
         label=f"study-{plan.name}",
         hashes=hashes,
         held=[codes, *(_trained(each) for each in planned.values())],
-        presets=[f"study={plan.name}"],
+        presets=[f"study={plan.name}" if plan.name in REPORTS else "~study"],
     )
     if settings.logger == "wandb" and os.environ.get("WANDB_MODE") != "disabled":
         _account_for_uploads(results.folder, retry=not measured)
@@ -117,7 +122,7 @@ def analyse(trials: list[Row]) -> Report:
     diverged = without_kind(trials, "diverged")
     if not select(trials, kind="summary"):
         raise ValueError(f"every training of the study diverged: {diverged[0]['error']}")
-    report = retitled(REPORTS[about["name"]].analyse(trials), trials, about["name"], about.get("extra", {}))
+    report = retitled(REPORTS.get(about["name"], own).analyse(trials), trials, about["name"], about.get("extra", {}))
     if not diverged:
         return report
     names = ", ".join(f"{row['condition']} seed {row['seed']}" for row in diverged)
@@ -159,7 +164,7 @@ def _lines(condition: Condition, settings: StudySettings) -> Iterator[tuple[str,
         module, *overrides = shlex.split(line)
         overrides += shlex.split(settings.study.extra.get(module.replace(".", "_"), ""))
         for key in (override.partition("=")[0].lstrip("+") for override in overrides):
-            if key in ("seed", "out") or (key == "checkpoint" and index):
+            if key in ("seed", "out") or (key == MODEL_OPTION.get(module, "checkpoint") and index):
                 raise ValueError(f"a study sets {key}= for each run of {module} itself, so it cannot be given")
         yield module, overrides
 
@@ -169,7 +174,8 @@ def _run(name: str, seed: int, shared: _Shared, planned: list[Settings], code: s
     die_with(shared.parent)
     settings, condition = shared.settings, shared.settings.study.conditions[name]
     folders: list[Path] = []
-    trials, training = [], None
+    trials: list[Row] = []
+    training, is_own = None, settings.study.name not in REPORTS
     for index, (module, overrides) in enumerate(_lines(condition, settings)):
         if _code(planned) != code:
             raise ValueError(
@@ -179,8 +185,8 @@ def _run(name: str, seed: int, shared: _Shared, planned: list[Settings], code: s
         folder = shared.folder / "runs" / name / f"seed{seed}" / f"{index}-{module.rsplit('.')[-1]}"
         overrides += [f"seed={seed}", f"device={settings.device}", f"logger={settings.logger}"]
         overrides += [f"out={literal(str(folder))}", *["backend=plain"] * shared.plain]
-        overrides += [f"checkpoint={literal(str(first))}" for first in folders[:1]]
-        training = folder if module == "rlt.train" else training
+        overrides += [f"{MODEL_OPTION.get(module, 'checkpoint')}={literal(str(first))}" for first in folders[:1]]
+        training = folder if module == "rlt.train" and not is_own else training  # a user's labels are never changed
         try:
             _call(module, overrides)
         except Diverged as error:
@@ -189,6 +195,9 @@ def _run(name: str, seed: int, shared: _Shared, planned: list[Settings], code: s
         results = read_json(folder / "results.json")
         where = labels_for(name, condition, training) | {"seed": seed, "command": module, "index": index}
         origin = {key: results["provenance"][key] for key in ("hashes", "backend")}
+        if is_own:  # its report reads the runs' folders
+            trials.append(where | origin | {"kind": "summary", "run": folder.relative_to(shared.folder).as_posix()})
+            continue
         trials.append(results["summary"] | where | {"kind": "summary"} | origin)
         if module == "rlt.train":
             trials[-1]["windows"] = _windows(yaml.safe_load((folder / "config.yaml").read_bytes())["model"])

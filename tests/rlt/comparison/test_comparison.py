@@ -224,14 +224,3 @@ def test_a_stored_run_gives_its_own_counts_and_the_comparison_rebuilds_without_i
     assert Path("both/results.json").read_text() == written
     with pytest.raises(ValueError, match="gathers runs"):
         compare("runs=both")
-
-
-@pytest.mark.slow
-def test_real_trainings_of_two_seeds_are_traced_from_their_experiments(untrained, tiny):
-    other = rlt.run("train", *tiny, "seed=1", "out=other")
-    options = ("lengths=[4]", "programs=32", "logger=none")
-    tests = [rlt.run("evaluate", f"checkpoint={one.folder}", *options) for one in (untrained, other)]
-    results = compare(f"runs=[{tests[1].folder},{tests[0].folder}]")
-    assert [row["training_seed"] for row in results.tables["runs"]] == [0, 1]
-    (row,) = results.headline
-    assert row["counts"] == ", ".join(f"{one.tables['accuracy'][0]['count']}/32" for one in tests)

@@ -12,7 +12,7 @@ import rlt
 from coconut_eval import settings as coconut_settings
 from coconut_eval import training as coconut_training
 from huginn_eval import settings as huginn_settings
-from huginn_eval import training as huginn_training
+from huginn_eval.training import run as huginn_training
 from rlt.runs import figures, saved_view
 from rlt.runs.results import select
 from rlt.runs.tracking import Tracker, tracked
