@@ -93,7 +93,7 @@ class Checkpoint:
         lengths, answers = np.array([len(program) for program in programs]), np.empty(len(programs), dtype=int)
         for length in np.unique(lengths):
             rows = np.flatnonzero(lengths == length)
-            answers[rows] = self.answer(np.array([programs[row] for row in rows]))
+            answers[rows] = self.answer(np.array([programs[row] for row in rows.tolist()]))
         return [self.task.answers[answer] for answer in answers]
 
     def generate(self, prompt: str = "", tokens: int = 200, temperature: float = 1.0, seed: int = 0) -> str:

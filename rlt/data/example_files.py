@@ -92,7 +92,8 @@ def split_examples(
 def _hold_out(examples: Sequence[Example], shares: Mapping[str, float]) -> dict[str, list[Example]]:
     """Hashes choose, so neither the seed nor the order of the rows matters. A group stays together."""
     units = [digest(example.group or example.tokens) for example in examples]
-    waiting, home = sorted(set(units)), {}
+    waiting = sorted(set(units))
+    home: dict[str, str] = {}
     total = len(waiting)
     for split, share in sorted(shares.items()):  # test first, so that the validation's share cannot move it
         count = max(1, math.floor(share * total))

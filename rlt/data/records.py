@@ -113,7 +113,8 @@ def _require_whole_numbers(
             continue  # a column of numbers, such as an id
         for line, row in rows:
             joined = ",".join(row[column : column + 2])
-            if re.fullmatch(r"\D?[1-9]\d{0,2},\d{3}(\.\d+)?", joined) and joined in lines[line - 1]:
+            is_cut = len(row) > column + 1 and joined in lines[line - 1]
+            if is_cut and re.fullmatch(r"\D?[1-9]\d{0,2},\d{3}(\.\d+)?", joined):
                 raise ValueError(
                     f"line {line}: the comma in {joined} may be part of the answer, or may end it. "
                     f'Write "{joined}" if it is one number, and "{row[column]}",{row[column + 1]} if it is two cells'

@@ -1,6 +1,7 @@
 """A user's text files as one sequence of tokens on disk, in three contiguous splits. A corpus is never held whole."""
 
 import hashlib
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from rlt.data.vocabularies import Ids, Vocabulary, code_points
+from rlt.runs.files import read_text
+from rlt.runs.hub import download
 
+MAX_TOKENIZER_BYTES = 100_000_000
 PIECE = 2**18  # characters; a tokenizer needs some hundred bytes for each
 
 
@@ -97,3 +101,16 @@ def windows(span: range, length: int, most: int) -> list[range]:
     count = min(most, len(starts))
     chosen = (starts[number * len(starts) // count] for number in range(count))
     return [range(start, min(start + length, span.stop)) for start in chosen]
+
+
+def read_tokenizer(name: str) -> str:
+    """The content of a tokenizer.json, from that file, a folder that has it, or a repository on the hub."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        if path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise ValueError(f"there is no file {name}")
+        path = download(name, ["tokenizer.json"])
+    file = path / "tokenizer.json" if path.is_dir() else path
+    if not file.is_file():
+        raise ValueError(f"tokenizer={name} has no tokenizer.json")
+    return read_text(file, MAX_TOKENIZER_BYTES)

@@ -1,21 +1,14 @@
 """Running text as token numbers and back: by character, or by a Hugging Face tokenizer."""
 
 import json
-import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from jaxtyping import Int
 from tokenizers import Encoding, Tokenizer
 
-from rlt.runs.files import read_text
-from rlt.runs.hub import download
-
 Ids = Int[np.ndarray, " tokens"]
-
-MAX_BYTES = 100_000_000  # of a tokenizer.json
 
 
 class Vocabulary(Protocol):
@@ -83,16 +76,3 @@ class Subwords:
 
 def code_points(text: str) -> Ids:
     return np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
-
-
-def read_tokenizer(name: str) -> str:
-    """The content of a tokenizer.json, from that file, a folder that has it, or a repository on the hub."""
-    path = Path(name).expanduser()
-    if not path.exists():
-        if path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-            raise ValueError(f"there is no file {name}")
-        path = download(name, ["tokenizer.json"])
-    file = path / "tokenizer.json" if path.is_dir() else path
-    if not file.is_file():
-        raise ValueError(f"tokenizer={name} has no tokenizer.json")
-    return read_text(file, MAX_BYTES)

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 
-from toolz import countby
+from toolz import countby, groupby
 
 from rlt.causal.rates import in_words, rate_among, rate_table
 from rlt.checkpoint import Checkpoint
 from rlt.data.example_files import Example, Repeat, read_examples, split_examples
+from rlt.engine.answers import plainest
 from rlt.options import TrainSettings
 from rlt.plugins import import_plugin
 from rlt.runs.files import Row
@@ -94,6 +95,9 @@ def _notes(task: Examples, splits: Mapping[str, Sequence[Example]], repeats: Seq
             f"Rows of {split} that repeat an input of {home}: {count:,} (first: {first.place}). "
             f"Each such input counts once, in {home}."
         )
+    spellings = groupby(lambda answer: plainest(answer).casefold(), task.answers).values()
+    if alike := next((answers for answers in spellings if len(answers) > 1), None):
+        yield f"Answers are compared as written, so {alike[0]!r} and {alike[1]!r} are two."
     trained_groups, classes = {example.group for example in splits["training"]} - {None}, set(task.answers)
     for split in MEASURED:
         examples = splits[split]

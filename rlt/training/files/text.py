@@ -12,8 +12,7 @@ from torch import Tensor
 
 from rlt.causal.rates import mean_interval
 from rlt.checkpoint import Checkpoint
-from rlt.data.text_files import encode, survey
-from rlt.data.vocabularies import read_tokenizer
+from rlt.data.text_files import encode, read_tokenizer, survey
 from rlt.options import TrainSettings
 from rlt.plugins import import_plugin
 from rlt.runs.files import Row

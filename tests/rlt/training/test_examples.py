@@ -117,6 +117,10 @@ def test_held_out_splits_follow_content_and_keep_groups_whole(tmp_path):
     assert {split: len(names) for split, names in groups(rows).items()} == {"training": 32, "validation": 4, "test": 4}
 
 
+def test_a_quoted_number_may_end_its_row(tmp_path):
+    assert read(write(tmp_path / "data.csv", [("a", "1,250")]))[0].answer == "1,250"
+
+
 def test_json_lines_and_a_spreadsheets_csv_give_the_same(tmp_path):
     lines = [{"Input": "Café?", "answer": True}, {"input": "1 + 1", "answer": "02"}]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))

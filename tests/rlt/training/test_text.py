@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import rlt
 from rlt.checkpoint import build
 from rlt.data import text_files
-from rlt.data.text_files import encode, survey, windows
-from rlt.data.vocabularies import Characters, read_tokenizer
+from rlt.data.text_files import encode, read_tokenizer, survey, windows
+from rlt.data.vocabularies import Characters
 from rlt.options import TrainingRecipe
 from rlt.tasks import Text
 from rlt.training.files.learner import FileLearner
