@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping
 
+import torch
+from torch import Tensor
+
 from rlt import backend, checkpoint
+from rlt.causal.checks import is_same
 from rlt.models.footprint import layer_parameters, training_footprint
 from rlt.models.recurrent import Recurrent
 from rlt.options import TrainSettings
@@ -11,11 +15,12 @@ from rlt.runs.files import Row
 from rlt.runs.memory import require_room_to_train
 from rlt.runs.results import Section
 from rlt.runs.run import Run
-from rlt.runs.weights import fingerprint
+from rlt.runs.weights import evaluation_mode, fingerprint
 from rlt.seeding import seeded_torch
 from rlt.tasks import Task
 
 ROOT = "checkpoints/local"
+TRIED_LENGTH = 8  # of the programs on which a plugin's model is tried first
 LOGIT_COPIES = 4  # the logits, their log-probabilities, and the gradients of both
 
 
@@ -24,13 +29,37 @@ def first_model(settings: TrainSettings, task: Task, tokens: int) -> Recurrent:
     recipe, config = settings.training, settings.model
     parameters = (task.vocabulary + len(task.answers)) * config.width
     activations, copies = LOGIT_COPIES * recipe.batch_size * tokens * len(task.answers), 0
-    if checkpoint.model_class(config.kind).__module__.startswith("rlt."):  # nothing is known of a plugin's layers
+    is_ours = checkpoint.model_class(config.kind).__module__.startswith("rlt.")
+    if is_ours:  # nothing is known of a plugin's layers
         plain = settings.backend == "plain" or settings.device != "cpu"
         in_layers, copies = training_footprint(config, recipe.batch_size, tokens, plain)
         parameters, activations = parameters + layer_parameters(config), activations + in_layers
     require_room_to_train(parameters, activations, recipe.processes, settings.device, copies)
     with seeded_torch(settings.seed, "weights"):
-        return checkpoint.build(config, task)
+        model = checkpoint.build(config, task)
+    if not is_ours:
+        _require_causal(model, task)
+    return model
+
+
+@torch.no_grad()
+def _require_causal(model: Recurrent, task: Task) -> None:
+    """A model that sees later tokens would read its targets or its padding, and its loss would look like any other."""
+
+    def logits(tokens: Tensor) -> Tensor:
+        with evaluation_mode(model), backend.plain(), seeded_torch(0, "noise"):
+            return model(tokens)
+
+    tokens = torch.from_numpy(task.tokens(task.specimens(2, TRIED_LENGTH, "causal")))
+    whole, wanted = logits(tokens), [*tokens.shape, len(task.answers)]
+    if list(whole.shape) != wanted:
+        raise ValueError(
+            f"{model.name} gives logits of the shape {list(whole.shape)}, not [batch, time, classes] = {wanted}"
+        )
+    for read in range(1, tokens.shape[1]):
+        changed = torch.cat([tokens[:, :read], (tokens[:, read:] + 1) % len(task.symbols)], dim=1)
+        if not is_same(logits(changed)[:, :read], whole[:, :read], whole.dtype):
+            raise ValueError(f"the logits of {model.name} at a token depend on later tokens; its `step` must be causal")
 
 
 def save(run: Run, settings: TrainSettings, trained: checkpoint.Checkpoint, outcome: Row, length: int) -> Row:

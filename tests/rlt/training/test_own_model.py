@@ -61,6 +61,22 @@ def test_a_wrong_kind_or_option_is_refused(overrides, message, tiny, tmp_path):
         rlt.run("train", *tiny, *overrides, f"out={tmp_path}")
 
 
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(lambda logits: logits.roll(-1, 1), "depend on later tokens"), (lambda logits: logits[:, -1], r"shape \[2, 5\]")],
+)
+def test_a_model_that_looks_ahead_or_skips_tokens_is_refused(spoil, message, tiny, tmp_path):
+    class Spoiled(rlt.GRU):
+        name = "spoiled"
+
+        def step(self, state, tokens):
+            logits, state = super().step(state, tokens)
+            return spoil(logits), state
+
+    with pytest.raises(ValueError, match=message):
+        rlt.run("train", *tiny, "model.kind=spoiled", f"out={tmp_path}")
+
+
 def test_a_subclass_keeps_our_names_and_rules():
     with pytest.raises(ValueError, match="already a built-in model named 'gru'"):
         type("Mine", (rlt.RLT,), {"name": "gru"})
