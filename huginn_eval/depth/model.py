@@ -106,13 +106,14 @@ class DepthModel(nn.Module):
         cache: Cache | None = None,
     ) -> Context:
         """That of a text's last `time` tokens. `real` is false for padding; those in `prefix` see each other."""
+        is_padded = real is not None and not real.all()  # which waits for a GPU, so a training step gives no `real`
         real = torch.ones(1, time, dtype=torch.bool, device=self.embedding.device) if real is None else real
         keys, mask = real.shape[1], None
         if keys > self.architecture.context:
             raise ValueError(f"{keys} tokens exceed the model's context of {self.architecture.context}")
         if prefix is not None and not self.prefix_lm:
             raise ValueError(f"this {self.architecture.FAMILY} is no prefix LM, so a prompt cannot be bidirectional")
-        if time < keys or prefix is not None or not real.all():
+        if time < keys or prefix is not None or is_padded:
             index = torch.arange(keys, device=real.device)
             query = index[-time:, None]
             seen = index <= query
