@@ -26,6 +26,8 @@ CELLS = 81
 class Sudoku(rlt.Prompter):
     """Token 0 is padding, 1 is a blank, and digit d is d + 1."""
 
+    whole_words = False
+
     def prompt(self, text):
         cells = "".join(text.split()).replace(".", "0")
         if len(cells) != CELLS or set(cells) - set("0123456789"):

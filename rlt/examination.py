@@ -31,6 +31,7 @@ def examine(model: Looped | checkpoint.Checkpoint, experiment: str = "all", **op
     name = getattr(model, "name", type(model).__name__)
     if torch.device(options.get("device", model.device)).type != model.device.type:
         raise ValueError(f"the model is on {model.device}; move it to {options['device']} first")
+    options = {key: str(value) if isinstance(value, Path) else value for key, value in options.items()}
     given = {"model": name, "experiment": experiment, "device": str(model.device), **options}
     return command(ExamineSettings.model_validate(given), model)
 

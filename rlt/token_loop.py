@@ -21,6 +21,8 @@ OUTPUT = "output_state"
 class TaskPrompter(Prompter):
     """A prompt is a program. An answer is one class, which is no token of a prompt."""
 
+    whole_words = True
+
     def __init__(self, task: Task) -> None:
         self.task = task
 

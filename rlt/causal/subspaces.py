@@ -5,7 +5,7 @@ The model is frozen. Only an orthonormal basis is trained, by gradient descent t
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -28,23 +28,28 @@ class Interchange(NamedTuple):
     wanted: Int[Tensor, " batch"]
 
 
-def learn_subspace(batches: Sequence[Interchange], rank: int, steps: int) -> Float[Tensor, "width rank"]:
-    """The basis that does best on these batches, among the start and a few points along the descent.
+def learn_subspace(minibatches: Sequence[Sequence[Interchange]], rank: int, steps: int) -> Float[Tensor, "width rank"]:
+    """The basis that does best on these pairs, among the start and a few points along the descent.
 
     It starts from the directions in which donors differ most, since a random start may see no slope. Gradients
     through a long recurrence are heavy-tailed, and can lead away from a good basis, so the last need not be best.
+    Each step takes one minibatch, whose batches only bound the memory.
     """
+    batches = list(chain(*minibatches))
     differences = torch.cat([batch.differences for batch in batches])
     directions = torch.linalg.eigh(differences.T @ differences).eigenvectors[:, -rank:].clone().requires_grad_()
     optimizer, candidates = torch.optim.Adam([directions], LEARNING_RATE), []
     with torch.enable_grad():
-        for step, batch in enumerate(islice(cycle(batches), steps)):
+        for step, minibatch in enumerate(islice(cycle(minibatches), steps)):
             basis = torch.linalg.qr(directions).Q
             if step % math.ceil(steps / REVIEWS) == 0:
                 candidates.append(basis.detach())
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)
-            loss = F.cross_entropy(batch.logits(basis), batch.wanted) + 0 * basis.sum()  # the site may go unread
-            (directions.grad,) = torch.autograd.grad(loss, directions)
+            slope, pairs = torch.zeros_like(basis), sum(len(batch.wanted) for batch in minibatch)
+            for batch in minibatch:
+                loss = F.cross_entropy(batch.logits(basis), batch.wanted) * (len(batch.wanted) / pairs)
+                slope += torch.autograd.grad(loss + 0 * basis.sum(), basis)[0]  # the site may go unread
+            (directions.grad,) = torch.autograd.grad(basis, directions, slope)
             optimizer.step()
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from rlt.causal.checks import is_same
 from rlt.engine.arms import Site, Write
+from rlt.engine.layouts import Layout
 from rlt.engine.looped import Inputs, Looped, State
 from rlt.engine.rollouts import Rollout, run_arm, tensors_in
 from rlt.runs.weights import evaluation_mode
@@ -23,6 +24,8 @@ def check_model(model: Looped, prompts: Sequence[str]) -> None:
     required = ("start", "steps", "step", "readout")
     missing = [name for name in required if not model.offers(name)]
     missing += [name for name in ("channels", "prompter") if not getattr(model, name, None)]
+    if "prompter" not in missing and not hasattr(model.prompter, "whole_words"):
+        missing.append("prompter.whole_words (false if a token may extend the one before it, as a digit does)")
     if missing:
         raise ValueError(f"{type(model).__name__} lacks {' and '.join(missing)}, which every Looped model needs")
     distinct = dict.fromkeys(tuple(model.prompter.prompt(text)) for text in prompts)
@@ -35,7 +38,7 @@ def check_model(model: Looped, prompts: Sequence[str]) -> None:
 def faults(model: Looped, inputs: Inputs) -> list[str]:
     """Those of the first stage that has any, since a later stage relies on it. `inputs` has three rows."""
     with evaluation_mode(model.module):
-        for stage in (_shapes, _purity, _rows, _channels, _optional_parts):
+        for stage in (_shapes, _purity, _rows, _channels, _optional_parts, _sites):
             if found := list(dict.fromkeys(stage(model, inputs))):
                 return found
     return []
@@ -143,15 +146,42 @@ def _optional_parts(model: Looped, inputs: Inputs) -> Iterator[str]:
         yield "`advance` does not give what the same steps give one by one."
     if model.offers("own_logits") and not _agree(model, run.logits(), model.own_logits(inputs, SEEDS)):
         yield "`start`, `step` and `readout` do not give the logits of `own_logits`."
-    try:
-        sites = {site.name: site for site in run.sites()}
-        for name, layout in {**model.channels, **model.activations}.items():
-            if name not in sites:
-                yield f"The activation {name} is never computed: none of its modules is called."
-            elif run.tensors(sites[name]) and layout.has("heads"):
-                run.tensors(replace(sites[name], heads=(0,)))
-    except ValueError as error:
-        yield f"A site is declared wrongly: {error}."
+    if model.offers("unembed") and model.output and model.over != "tokens":
+        final, logits = run.final_output(), run.logits()
+        unembedded = model.unembed(final[:, -1] if final.ndim == 3 else final)
+        logits = logits[:, -1] if model.grid else logits
+        if not _agree(model, unembedded.where(logits.isfinite(), logits), logits):
+            yield (
+                "`unembed` of the final state is not the readout, so lenses would aim at another vector. List first "
+                "the carried channel that is read out, or give `coda` for what lies between."
+            )
+
+
+def _sites(model: Looped, inputs: Inputs) -> Iterator[str]:
+    for rows in (2, 3):
+        run = Rollout(model, inputs[:rows], SEEDS[:rows])
+        try:
+            sites = {site.name: site for site in run.sites()}
+            for name, layout in {**model.channels, **model.activations}.items():
+                if name not in sites:
+                    yield f"The activation {name} is never computed: none of its modules is called."
+                else:
+                    yield from _axes(run, sites[name], layout)
+        except ValueError as error:
+            yield f"A site is declared wrongly: {error}."
+
+
+def _axes(run: Rollout, site: Site, layout: Layout) -> Iterator[str]:
+    model, (rows, tokens) = run.model, run.inputs.shape
+    for tensor in run.tensors(site):
+        declared = f"{site.name} has the shape {list(tensor.shape)} for {rows} prompts of {tokens} tokens, and the axes"
+        spans_prompt = model.over == "depth" and tensor.ndim > 2 and tokens in tensor.shape[1:-1]
+        if len(tensor) != rows or layout.rank not in (1, tensor.ndim):
+            yield f"{declared} {layout.axes!r}, which must name each of those, the batch first."
+        elif spans_prompt and not (layout.has("positions") and layout.positions_in(tensor) >= tokens):
+            yield f"{declared} {layout.axes!r}, which must say where its positions are."
+        elif layout.has("heads"):
+            run.tensors(replace(site, heads=(0,)))
 
 
 def _copy(tree: Any) -> Any:

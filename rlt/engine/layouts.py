@@ -35,6 +35,11 @@ class Layout:
     def _groups(self) -> list[list[str]]:
         return [group.strip("()").split() for group in re.findall(r"\([^)]*\)|\w+", self.axes)]
 
+    @property
+    def rank(self) -> int:
+        """How many of a tensor's axes are named."""
+        return len(self._groups) - self._groups.index(["batch"])
+
     def has(self, axis: str) -> bool:
         return any(axis in group for group in self._groups)
 
@@ -76,7 +81,7 @@ class Layout:
                 count = entries.shape[dimension]
                 if outside := [one for one in narrowing[axis] if not -count <= one < count]:
                     raise ValueError(f"{name} has {count} {axis} there, counted from 0, so none is {outside[0]}")
-                chosen = sorted({one % count for one in narrowing[axis]})
+                chosen = list(dict.fromkeys(one % count for one in narrowing[axis]))
                 entries = entries.index_select(dimension, entries.new_tensor(chosen))
         return entries.flatten()
 

@@ -5,10 +5,13 @@ from typing import Any
 
 
 class Prompter:
-    """A subclass gives the three methods. Answers may have other tokens than prompts, as a classifier's do."""
+    """A subclass gives `whole_words` and the first three methods.
+
+    Answers may have other tokens than prompts, as a classifier's do.
+    """
 
     stop: Collection[int] = ()  # the tokens that end an answer
-    whole_words = True  # whether no token extends the one before it
+    whole_words: bool  # whether no token extends the one before it, as a digit or a part of a word does
     is_chat = False  # whether an answer opens a turn, rather than continuing the prompt
 
     def prompt(self, text: str) -> list[int]:
@@ -29,6 +32,8 @@ class Prompter:
 
 class Words(Prompter):
     """One token for each word of a list. Texts have spaces between words, and prompts begin with `start`."""
+
+    whole_words = True
 
     def __init__(self, words: Sequence[str], start: str = "") -> None:
         self.words, self.start = list(words), start

@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from rlt.engine.hooks import visiting
 from rlt.engine.layouts import take
 from rlt.engine.looped import BEFORE, Inputs, Logits, Looped, State
 from rlt.engine.writing import layout_of, picks_of, written
+from rlt.runs.weights import evaluation_mode
 
 Recording = dict[tuple[str, int], Tensor]  # activations, by name and layer
 
@@ -50,7 +53,8 @@ class Rollout:
             known = max(one for one in self._states if one < step)
             if self.model.offers("advance") and not self.activation_writes(known):
                 stop = min([step, *(one for one in self.writes if one > known)])
-                self._enter(stop, self.model.advance(self._states[known], self.inputs, known, stop))
+                with self._evaluating():
+                    self._enter(stop, self.model.advance(self._states[known], self.inputs, known, stop))
             else:
                 self._enter(known + 1, self._compute(known))
         return self._states[step]
@@ -66,10 +70,19 @@ class Rollout:
         state = self.state()
         return self._with_hooks(self.steps, lambda: method(state, self.inputs))
 
+    def output(self, steps: int) -> Tensor:
+        """The model's output channel, after so many steps."""
+        assert self.model.output
+        return getattr(self.state(steps), self.model.output)
+
+    def final_output(self) -> Tensor:
+        """What the model unembeds in the end."""
+        return self.finish(self.model.coda) if self.model.offers("coda") else self.output(self.stop)
+
     def stopped(self, steps: int) -> "Rollout":
         """The same run, had the loop stopped after so many steps."""
         early = copy.copy(self)
-        early.stop, early._logits = steps, None
+        early.stop, early._logits, early._recordings = steps, None, {}
         return early
 
     def rows(self, rows: Sequence[int]) -> "Rollout":
@@ -77,8 +90,8 @@ class Rollout:
         return self if list(rows) == list(range(len(self.seeds))) else _Rows(self, list(rows))
 
     def read(self, site: Site) -> Tensor | tuple[Tensor, ...]:
-        """What a site holds: one tensor, or one for each layer and part that it has."""
-        tensors = self.tensors(site)
+        """A copy of what a site holds: one tensor, or one for each layer and part that it has."""
+        tensors = [tensor.clone() for tensor in self.tensors(site)]
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
     def tensors(self, site: Site) -> list[Tensor]:
@@ -110,7 +123,7 @@ class Rollout:
         computed = [layer for _, layer in self._recorded(site)]
         if not computed or not set(site.layers or ()) <= set(computed):
             raise ValueError(f"step {site.step} computes {site.name} in the layers {computed} only")
-        return sorted(set(site.layers or computed))
+        return list(dict.fromkeys(site.layers or computed))
 
     def record(self, names: Sequence[str], step: int) -> Recording:
         """Those of these activations that `step` computes. It runs that step again."""
@@ -128,10 +141,20 @@ class Rollout:
         model, inputs = self.model, self.inputs
         if step == BEFORE:
             return self._with_hooks(step, lambda: model.start(inputs, self.seeds), names, found)
-        state = self.state(step)
+        state = self.state(self.stop if step == self.steps else step)
         if step == self.steps:
             return self._with_hooks(step, lambda: model.readout(state, inputs), names, found)
         return self._with_hooks(step, lambda: model.step(state, inputs, step), names, found)
+
+    @cached_property
+    def _is_training(self) -> bool:
+        if self.sources:
+            return self.sources["recipient"]._is_training
+        return any(module.training for module in self.model.module.modules())
+
+    def _evaluating(self) -> AbstractContextManager:
+        """Dropout would make an arm differ from the clean run by chance."""
+        return evaluation_mode(self.model.module) if self._is_training else nullcontext()
 
     def activation_writes(self, step: int) -> list[Write]:
         return [write for write in self.writes.get(step, ()) if write.site.name in self.model.activations]
@@ -143,17 +166,19 @@ class Rollout:
         # A source may run the same modules, so it is read before they are hooked.
         waiting = {write: self._given(write) for write in self.activation_writes(step)}
         if not waiting and not names:
-            return compute()
+            with self._evaluating():
+                return compute()
 
         def visit(name: str, layer: int, value: Tensor) -> Tensor:
+            """The model may go on to change the value in place, so it shares no memory with a source or a recording."""
             for write in [one for one in waiting if (one.site.name, one.site.layers) == (name, (layer,))]:
-                (value,) = self._written([value], write, waiting.pop(write))
+                value = self._written([value], write, waiting.pop(write))[0].clone()
             if found is not None and name in names:
-                found[name, layer] = value
+                found[name, layer] = value.clone()
             return value
 
         wanted = [*names, *(write.site.name for write in waiting)]
-        with visiting({name: self.model.activations[name] for name in wanted}, visit):
+        with self._evaluating(), visiting({name: self.model.activations[name] for name in wanted}, visit):
             result = compute()
         for write in waiting:
             raise ValueError(f"step {step} does not compute {write.site.name} in layer {write.site.layers[0]}")  # type: ignore[index]
@@ -200,7 +225,7 @@ class _Rows(Rollout):
         if whole.writes:
             raise ValueError("take rows of the clean runs, before the arm is run on them")
         super().__init__(whole.model, whole.inputs[rows], [whole.seeds[row] for row in rows])
-        self._whole, self._rows, self.stop = whole, rows, whole.stop
+        self._whole, self._rows, self.stop, self._is_training = whole, rows, whole.stop, whole._is_training
 
     def state(self, step: int | None = None) -> State:
         state = self._whole.state(self.stop if step is None else step)
@@ -240,7 +265,7 @@ def _checked(write: Write, run: Rollout) -> list[Write]:
         raise ValueError(f"there is no step {site.step} for {site.name}: they are {steps[0]} to {steps[-1]}")
     if site.name in model.channels:
         return [replace(write)]  # a copy, since two arms may share a write
-    layers = sorted(set(site.layers or run.layers_of(site)))
+    layers = list(dict.fromkeys(site.layers or run.layers_of(site)))
     sources = write.source if isinstance(write.source, list | tuple) else [write.source] * len(layers)
     if len(sources) != len(layers):
         raise ValueError(f"{site.name} has {len(layers)} layers there, and its source has {len(sources)} tensors")

@@ -11,10 +11,11 @@ from tqdm import tqdm
 
 from rlt.causal.checks import check_same
 from rlt.engine.arms import Site, Write
-from rlt.engine.cases import Case, at_position, batches
+from rlt.engine.cases import Case, batches
 from rlt.engine.looped import Looped
 from rlt.engine.rollouts import Rollout
 from rlt.runs.files import Row
+from rlt.runs.results import select
 from rlt.runs.run import Run
 from rlt.runs.trials import Trial
 
@@ -117,15 +118,16 @@ def in_the_prompt(site: Site, model: Looped, written: int) -> Site:
     return replace(site, positions=[at - written if at < 0 else at for at in site.positions])
 
 
-def output_vectors(run: Rollout, steps: int, cases: Sequence[Case]) -> Float[Tensor, "batch width"]:
-    assert run.model.output
-    return at_position(getattr(run.state(steps), run.model.output), cases)
-
-
 def ranks(logits: Float[Tensor, "batch vocab"], tokens: Int[Tensor, "batch n"]) -> Int[Tensor, "batch n"]:
     """1 is the best. Ties count against a token, so a constant readout reads nothing."""
     parts = logits.gather(1, tokens).split(max(1, COMPARED_AT_ONCE // logits.numel()), 1)
     return torch.cat([(logits[:, None] >= part[..., None]).sum(-1, dtype=torch.int32) for part in parts], 1)
+
+
+def by_alignment(trials: list[Row]) -> tuple[list[Row], list[Row]]:
+    """The trials on pairs of equal length, and the others. If there are only the others, those come first."""
+    equal, unequal = [row for row in trials if row.get("aligned", True)], select(trials, aligned=False)
+    return (equal, unequal) if equal else (unequal, [])
 
 
 def shown_subset(trials: list[Row]) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from rlt.causal.rates import in_words, rate_among
 from rlt.engine.cases import Case, answer_tokens, at_decision, at_position, rollout
 from rlt.engine.decoding import Runner, decode
 from rlt.engine.rollouts import Rollout, tensors_in
-from rlt.mechanism.bench import Bench, Trials, output_vectors, ranks
+from rlt.mechanism.bench import Bench, Trials, ranks
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, group, select
@@ -110,10 +110,10 @@ def _convergence(bench: Bench, cases: list[Case], draws: int) -> Trials:
             columns["redrawn_rank"] = ranks(redrawn[0], tokens)[:, 0]
             columns["kl_floor"] = torch.stack([divergence(logits, other) for other in redrawn]).mean(0)
         if bench.model.output and steps:
-            state = output_vectors(first, steps, cases)
-            columns["state_change"] = _distance(state, output_vectors(first, steps - 1, cases))
+            state = at_position(first.output(steps), cases)
+            columns["state_change"] = _distance(state, at_position(first.output(steps - 1), cases))
             if others:
-                distances = [_distance(state, output_vectors(other, steps, cases)) for other in others]
+                distances = [_distance(state, at_position(other.output(steps), cases)) for other in others]
                 columns["state_floor"] = torch.stack(distances).mean(0)
         values = {name: column.tolist() for name, column in columns.items()}
         trials += [

@@ -23,8 +23,8 @@ from rlt.engine.arms import Write
 from rlt.engine.cases import Case, answer_tokens, at_position, in_split, rollout
 from rlt.engine.decoding import best_tokens
 from rlt.engine.rollouts import run_arm
-from rlt.mechanism.bench import OUTCOMES, Bench, Trials, output_site, output_vectors, shown_subset
-from rlt.mechanism.jacobians import Jacobians, final_output
+from rlt.mechanism.bench import OUTCOMES, Bench, Trials, output_site, shown_subset
+from rlt.mechanism.jacobians import Jacobians
 from rlt.mechanism.settings import LensSettings
 from rlt.runs import figures
 from rlt.runs.files import Row
@@ -95,12 +95,12 @@ def displacement(
 def _batch(bench: Bench, cases: list[Case], jacobians: Jacobians, edits: list[Edit]) -> Trials:
     model, trials = bench.model, []
     clean, tokens = rollout(model, cases, "recipient"), answer_tokens(cases, model.device)
-    final = at_position(final_output(clean), cases)
+    final = at_position(clean.final_output(), cases)
     rows = torch.stack([model.token_directions(column, final) for column in tokens.unbind(1)], 1).float()
     for edit in edits:
         steps = bench.readings(clean)[edit.step]
         directions = rows @ jacobians[edit.step].to(model.device)
-        move = displacement(output_vectors(clean, steps, cases).float(), directions, edit)
+        move = displacement(at_position(clean.output(steps), cases).float(), directions, edit)
         if edit.arm.endswith("_random"):
             move = matched_noise(move, clean.seeds, 0, edit.arm)
         site = output_site(model, steps, cases)

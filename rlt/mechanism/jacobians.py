@@ -11,13 +11,12 @@ from functools import reduce
 
 import torch
 from jaxtyping import Float
-from toolz import groupby
+from toolz import concat, groupby
 from torch import Tensor
 from tqdm import tqdm
 
-from rlt.causal.controls import matched_noise
 from rlt.causal.lenses import LensFit, disagreement, summed_jacobians
-from rlt.engine.arms import Site, Write
+from rlt.engine.arms import Noise, Site, Write
 from rlt.engine.cases import Case, rollout
 from rlt.engine.rollouts import Rollout, run_arm
 from rlt.mechanism.bench import Bench
@@ -47,8 +46,8 @@ def fit(bench: Bench, cases: Sequence[Case], settings: LensSettings) -> tuple[Ja
     """The Jacobians, and for each site a trial that says how far two halves of the prompts disagree."""
     cases = sorted(cases, key=lambda case: case.pair.key)  # a hash, so topics are mixed
     first = rollout(bench.model, cases[:1], "recipient")
-    require_derivative(first)
-    width = output_of(first, 0).shape[-1]
+    require_derivative(first, first.channel_steps[bench.readings(first)[0] :])
+    width = first.output(0).shape[-1]
     wanted = settings.prompts or max(FEWEST_PROMPTS, DIMENSION_BUDGET // width)
     size = min(bench.batch_size, max(8, BATCH_DIMENSIONS // width))
     # A pair's two prompts are nearly the same, so they go to one half; donors fill up what recipients cannot.
@@ -79,41 +78,35 @@ def _fit_half(bench: Bench, half: int, prompts: list[Prompt], size: int, skip: i
     return done
 
 
-def require_derivative(run: Rollout) -> None:
-    """A `detach` or a `no_grad` in a step would give wrong Jacobians in silence, so the last step is tested."""
-    model = run.model
-    if torch.finfo(model.dtype).bits < 32:  # rounding would drown the differences
+def require_derivative(run: Rollout, steps: range) -> None:
+    """A `detach` or a `no_grad` would give wrong Jacobians in silence, so each of these steps is tested alone."""
+    if torch.finfo(run.model.dtype).bits < 32:  # rounding would drown the differences
         return
-    assert model.output
-    site, own = Site(model.output, run.steps - 1), output_of(run, run.steps - 1)
-    direction = matched_noise(torch.ones_like(own) * own.square().mean().sqrt().clamp_min(1e-3), run.seeds, 0, "slope")
+    for step in steps:
+        if not any(_slope_error(run, step, size) <= SLOPE_TOLERANCE for size in FINITE_STEPS):
+            raise ValueError(
+                f"the gradient through step {step} is not what a small change does, so the Jacobians would be wrong. "
+                "Remove any detach or no_grad from the model's steps, or set lens.jacobian=false"
+            )
+
+
+def _slope_error(run: Rollout, step: int, size: float) -> float:
+    """Between the gradient and a central difference, when all that is carried into one step is nudged."""
+
+    def carried(of: Rollout, steps: int) -> dict[str, list[Tensor]]:
+        found = {name: of.tensors(Site(name, steps)) for name in run.model.with_role("carried")}
+        return {name: tensors for name, tensors in found.items() if all(map(torch.is_floating_point, tensors))}
 
     def moved(amount: float | Tensor) -> Tensor:
-        return final_output(run_arm(run, [Write(site, direction, "add", amount)]))
+        nudged = run_arm(run, [Write(Site(name, step), Noise(), "add", amount) for name in carried(run, step)])
+        results = [nudged.final_output()] if step == run.steps else concat(carried(nudged, step + 1).values())
+        return torch.cat([tensor.flatten() for tensor in results])
 
-    errors = []
-    for size in FINITE_STEPS:
-        difference = (moved(size) - moved(-size)) / (2 * size)
-        with torch.enable_grad():
-            amount = own.new_zeros((), requires_grad=True)
-            (slope,) = torch.autograd.grad((moved(amount) * difference).sum() + 0 * amount, amount)
-        squared = difference.square().sum()
-        errors.append(abs(slope / squared - 1).item() if squared else 0)
-    if not min(errors) <= SLOPE_TOLERANCE:
-        raise ValueError(
-            "the gradient through the model's step is not what a small change does, so its Jacobians would be wrong. "
-            "Remove any detach or no_grad from the step, or set lens.jacobian=false"
-        )
-
-
-def output_of(run: Rollout, steps: int) -> Tensor:
-    assert run.model.output
-    return getattr(run.state(steps), run.model.output)
-
-
-def final_output(run: Rollout) -> Tensor:
-    """What the model unembeds in the end."""
-    return run.finish(run.model.coda) if run.model.offers("coda") else output_of(run, run.steps)
+    difference = (moved(size) - moved(-size)) / (2 * size)
+    with torch.enable_grad():
+        amount = difference.new_zeros((), requires_grad=True)
+        (slope,) = torch.autograd.grad(moved(amount) @ difference + 0 * amount, amount)
+    return abs(slope / (difference @ difference) - 1).item() if difference.any() else 0
 
 
 @torch.enable_grad()
@@ -123,6 +116,11 @@ def summed(bench: Bench, prompts: Sequence[Prompt], skip: int, label: str = "") 
     assert model.output
     by_position = model.channels[model.output].has("positions")
     may_pad = by_position and model.causal and model.over == "depth"
+    if may_pad and model.offers("coda"):  # one that gives only its last position would be read at the padding
+        with torch.no_grad():
+            may_pad = (
+                Rollout(model, torch.tensor([prompts[0][0]], device=model.device)).stopped(0).final_output().ndim == 3
+            )
     parts = groupby(lambda prompt: may_pad or len(prompt[0]), prompts).values()
     return reduce(torch.add, (_summed_in_one_pass(bench, part, skip * by_position, label) for part in parts))
 
@@ -136,7 +134,7 @@ def _summed_in_one_pass(bench: Bench, prompts: Sequence[Prompt], skip: int, labe
     ids = torch.tensor([[*tokens, *[0] * (max(lengths) - len(tokens))] for tokens, _ in prompts], device=device)
     clean = Rollout(model, ids, [seed for _, seed in prompts])
     writable = [steps for steps in bench.readings(clean) if steps in clean.channel_steps]
-    first = output_of(clean, bench.readings(clean)[0])
+    first = clean.output(bench.readings(clean)[0])
     # A zero vector spread evenly over a site's positions: its gradient is the mean over source positions.
     nudges = [torch.zeros(len(prompts), first.shape[-1], device=device, requires_grad=True) for _ in writable]
     spread: list[Tensor] = nudges
@@ -146,7 +144,7 @@ def _summed_in_one_pass(bench: Bench, prompts: Sequence[Prompt], skip: int, labe
         counted = ((positions >= skip) & (positions < first.shape[1] - padding))[..., None]
         spread = [nudge[:, None] * counted / counted.sum(1, keepdim=True) for nudge in nudges]
     writes = [Write(Site(model.output, steps), nudge, "add") for steps, nudge in zip(writable, spread, strict=True)]
-    target = final_output(run_arm(clean, writes)).float()
+    target = run_arm(clean, writes).final_output().float()
     if target.ndim == 3:
         target = (target * counted).sum(1) if first.ndim == 3 else target[:, -1]
     # A slot has one position, which is too little work for a backward pass of its own.

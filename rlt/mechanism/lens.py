@@ -17,7 +17,7 @@ from rlt.causal.rates import rate_among
 from rlt.engine.cases import SIDES, Case, answer_tokens, rollout
 from rlt.engine.rollouts import Rollout
 from rlt.mechanism.bench import Bench, Trials, ranks, shown_subset
-from rlt.mechanism.jacobians import Jacobians, output_of
+from rlt.mechanism.jacobians import Jacobians
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, group, select, without_kind
@@ -43,7 +43,7 @@ def read(run: Rollout, steps: int, position: int, jacobian: Tensor | None) -> di
     """One position of a state, through each lens. The readout is one, where it is more than the unembedding."""
     model, logits = run.model, {}
     if model.output and model.offers("unembed"):
-        both = output_of(run, steps), model.head_input(run.state(steps))
+        both = run.output(steps), model.head_input(run.state(steps))
         vectors, direct = (one[:, position] if one.ndim == 3 else one for one in both)
         logits["logit"] = model.unembed(direct)
     if model.offers("coda") or not logits:

@@ -18,7 +18,7 @@ from rlt.engine.decoding import best_tokens
 from rlt.engine.looped import BEFORE, Looped
 from rlt.engine.rollouts import Rollout, run_arms
 from rlt.engine.writing import layout_of
-from rlt.mechanism.bench import Bench, Trials, shown_subset
+from rlt.mechanism.bench import Bench, Trials, by_alignment, shown_subset
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, group, select
@@ -186,13 +186,13 @@ def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     trials = [row | {"jointly_correct": row["pair"] not in failed} for row in trials]
     trials.sort(key=lambda row: (models.index(row["model"]), POSITIONS.index(row["position"]), row["step"]))
     by = ["model", "position", "step", "site"]
-    unequal = select(trials, aligned=False)
-    mapped = [row for row in trials if row.get("aligned", True)] or unequal
+    mapped, unequal = by_alignment(trials)
+    is_aligned = mapped[0].get("aligned", True)
     tables, (subset, pairs) = {"patch": recovery_table(mapped, by)}, shown_subset(mapped)
-    if unequal and mapped is not unequal:
+    if unequal:
         tables["patch_unequal_length"] = recovery_table(unequal, by)
     shown = select(tables["patch"], subset=subset)
-    is_known = subset != "all" and mapped is not unequal and plan["over"] == "depth"
+    is_known = subset != "all" and is_aligned and plan["over"] == "depth"
     moves = {key["model"]: handover(rows) if is_known else None for key, rows in group(shown, ["model"])}
     sentences = [
         f"In {model}, the answer moves from the changed tokens to the last position at {site}."
@@ -204,8 +204,9 @@ def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     if subset == "all":
         sentences = ["Where the answer moves is not known, since no pair is jointly correct."]
     both = " in both models" if len(moves) > 1 and subset != "all" else ""
-    length = "unequal length, aligned at their ends" if mapped is unequal else "equal length"
-    total = max(row["total"] for row in shown)
+    length = "equal length" if is_aligned else "unequal length, aligned at their ends"
+    fewest, most = (pick(row["total"] for row in shown) for pick in (min, max))
+    total = most if fewest == most else f"{fewest} to {most} in a row, since not every pair has every position"
     sentences.append(f"The maps by position are over {pairs}{both} of {length} ({total}). {RECOVERY}")
     figure = figures.heat_map(shown, "site", "position", "recovery", "model")
     return Section("Residual patching", " ".join(sentences), {"patch": figure}, tables), {"handover": moves}

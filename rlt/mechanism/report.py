@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rlt.mechanism import baseline, depth, edit, exits, heads, lens, look, patch, probe, subspace, swaps, verdict
-from rlt.mechanism.bench import shown_subset
+from rlt.mechanism.bench import by_alignment, shown_subset
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, select, without_kind
 
@@ -68,10 +68,12 @@ def _sections(trials: list[Row], plan: Row) -> list[tuple[Section, Row]]:
     if "head" in kinds:
         found.insert(len(found) - (plan["over"] != "depth"), heads.section(trials))
     if "probe" in kinds:
-        found.append(probe.section(trials))
+        section, numbers = probe.section(trials)
+        found.append((replace(section, text=section.text + _position(plan, "the prompt's last position")), numbers))
     if "subspace" in kinds:
         section, numbers, sentence = subspace.section(trials)
-        found.append((replace(section, text=f"{sentence} {section.text}"), numbers))
+        where = _position(plan, "the position that predicts the first token in which the answers differ")
+        found.append((replace(section, text=f"{sentence} {section.text}{where}"), numbers))
     if "lens" in kinds:
         found.append(lens.section(trials, plan))
     if select(trials, kind="edit", split="test"):
@@ -79,10 +81,15 @@ def _sections(trials: list[Row], plan: Row) -> list[tuple[Section, Row]]:
     return found
 
 
+def _position(plan: Row, default: str) -> str:
+    place = default if plan["position"] is None else f"position {plan['position']} of the prompt"
+    return f" The state is taken at {place}." if plan["over"] == "depth" and not plan["grid"] else ""
+
+
 def _headline(trials: list[Row], sections: list[Section]) -> list[Row]:
     tables = {name: rows for section in sections for name, rows in section.tables.items()}
     if "memory" in tables:
         return tables["memory"]
     if swapped := select(trials, kind="intervention"):
-        return swaps.middle_rows(tables["interventions"], shown_subset(swapped)[0])
+        return swaps.middle_rows(tables["interventions"], shown_subset(by_alignment(swapped)[0])[0])
     return tables.get("chosen_heads", tables["jointly_correct"])

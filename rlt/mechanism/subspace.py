@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
+from toolz import concat, partition_all
 from torch import Tensor
 
 from rlt.causal.outcomes import intervention_table, outcome
-from rlt.causal.rates import in_words
+from rlt.causal.rates import in_words, too_few
 from rlt.causal.subspaces import Interchange, learn_subspace, random_subspaces
 from rlt.engine.arms import Write
 from rlt.engine.cases import SIDES, Case, at_position, batches, in_split, rollout
@@ -27,6 +28,7 @@ from rlt.runs.results import Section, percent, select
 from rlt.runs.trials import PairId, Trial
 from rlt.runs.weights import write_tensors
 
+MINIBATCH = 64  # calibration pairs for each step of the descent
 ENOUGH = 0.95  # of the best rate on validation pairs, the full swap's included
 
 
@@ -67,6 +69,8 @@ def measure(
     """The trials. The bases are saved in the run's folder."""
     if bench.model.over == "tokens":
         decisions = [case for case in decisions if case.shared_end]
+    if position is not None and position >= 0:  # prompts of unequal length align only at their ends
+        decisions = [case for case in decisions if case.aligned]
     require_labels(decisions)
     return bench.stage("subspaces", lambda: _search(bench, decisions, settings, seed, position))
 
@@ -76,16 +80,18 @@ def _search(bench: Bench, cases: Sequence[Case], settings: SubspaceSettings, see
     if step is None and bench.model.over != "tokens":
         step = _best_step(bench, [case for case in in_split(cases, "validation") if differs(case)], position)
     alike = same_swap_steps(bench.model) if step is None else None
-    by_split = {split: batches(in_split(cases, split), bench.batch_size, alike) for split in SPLITS}
-    calibration = [_interchange(bench, batch, step, position) for batch in by_split["calibration"]]
-    width = calibration[0].differences.shape[1]
+    calibration = [
+        [_interchange(bench, batch, step, position) for batch in batches(minibatch, bench.batch_size, alike)]
+        for minibatch in partition_all(MINIBATCH, in_split(cases, "calibration"))
+    ]
+    width = calibration[0][0].differences.shape[1]
     if max(settings.ranks) > width:
         raise ValueError(f"ranks may not exceed {width}, the width of {bench.model.output}")
     bases = {rank: learn_subspace(calibration, rank, settings.descent) for rank in sorted(set(settings.ranks))}
     tensors = {f"rank_{rank}": basis for rank, basis in bases.items()}
     write_tensors(bench.run.folder / "subspaces.safetensors", tensors, dict(bench.run.hashes))
     trials = []
-    for batch in by_split["validation"] + by_split["test"]:
+    for batch in concat(batches(in_split(cases, split), bench.batch_size, alike) for split in ("validation", "test")):
         swap = _interchange(bench, batch, step, position).logits
         arms: dict[tuple[str, int], Tensor | None] = {("full", width): None}
         for rank, basis in bases.items():
@@ -149,7 +155,17 @@ def section(trials: Sequence[Row], what: str = "label") -> tuple[Section, Row, s
     if same := select(trials, kind="same_label"):
         tables["same_label_subspaces"] = intervention_table(same, by, OUTCOMES)
     summary: Row = {"smallest_rank": rank}
-    sentence = f"No subspace tried carries the {what}; the full output moves it in {in_words(full)} of pairs."
+    closest = max(select(validation, arm="learned"), key=lambda row: row["rate"])
+    (tested,) = select(test, arm="learned", rank=closest["rank"])
+    why = (
+        "there are too few of them"
+        if too_few(closest)
+        else f"none both moves most and reaches {percent(ENOUGH)} of the best"
+    )
+    sentence = (
+        f"No subspace tried is shown to carry the {what} on validation pairs, since {why}. Rank {closest['rank']} does "
+        f"best there, and moves it in {in_words(tested)} of test pairs; the full output does in {in_words(full)}."
+    )
     if rank is not None:
         (learned,), (random,) = (select(test, arm=arm, rank=rank) for arm in ("learned", "random"))
         summary |= {"learned_subspace_rate": learned["rate"], "random_subspace_rate": random["rate"]}

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 from typing import Any, get_args
 
 import torch
+from toolz import unique
 
 from rlt.causal.checks import check_disjoint, worst_checks
 from rlt.engine.cases import Case, at_decision, encode, in_split, rollout
@@ -41,6 +42,8 @@ class Plan(Trial):
     gate: float
     over: str
     step_name: str
+    grid: bool
+    position: int | None
 
 
 def lacks_channel(channels: Mapping[str, Channel], experiment: str) -> str | None:
@@ -189,14 +192,14 @@ def _measure(benches: list[Bench], cases: list[list[Case]], names: list[str], op
         informed.append(found)
     test = in_split(informed[0], "test")
     if "depth" in names:
-        trials += depth.measure(bench, test, options.draws)
-        trials += exits.measure(bench, at_decision(test, bench.model)) if bench.model.offers("exit_chance") else []
+        once = list(unique(test, key=lambda case: case.recipient))  # a recipient may have several donors
+        trials += depth.measure(bench, once, options.draws)
+        trials += exits.measure(bench, at_decision(once, bench.model)) if bench.model.offers("exit_chance") else []
     if {"swap", "injection", "state"} & set(names):
         swapped = swaps.measure(bench, test, swaps.arms_of(bench.model, names, options))
         trials += swapped
         if unused := len(test) - len({row["pair"] for row in select(swapped, kind="intervention")}):
-            why = "their lengths differ" + " or their last tokens do" * (bench.model.over == "tokens")
-            trials.append(Note(f"{unused} of the {len(test)} test pairs have no site for a swap, since {why}."))
+            trials.append(Note(f"{unused} of the {len(test)} test pairs differ in their last token, so no swap fits."))
     if {"injection", "state"} & set(names) and (others := " and ".join(swaps.left_behind(bench.model))):
         trials.append(
             Note(f"The arm injection leaves {others} behind; the verdict uses the arm input, which does not.")
@@ -225,7 +228,18 @@ def _plan(benches: list[Bench], cases: list[Case], names: list[str], options: Op
     prompts = {
         split: [text for case in in_split(cases, split) for text in case.pair.prompts.values()] for split in SPLITS
     }
-    plan = Plan(bench.name, control, names, steps, dtype, options.gate, model.over, model.step_name)
+    plan = Plan(
+        bench.name,
+        control,
+        names,
+        steps,
+        dtype,
+        options.gate,
+        model.over,
+        model.step_name,
+        model.grid,
+        options.position,
+    )
     return [plan, check_disjoint(**prompts)]
 
 

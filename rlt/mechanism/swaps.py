@@ -16,6 +16,7 @@ from rlt.mechanism.bench import (
     OUTCOMES,
     Bench,
     Trials,
+    by_alignment,
     check_control,
     control,
     in_the_prompt,
@@ -44,6 +45,7 @@ class Swap(Trial):
     strength: float
     outcome: str
     output: str
+    aligned: bool
 
 
 def arms_of(model: Looped, experiments: Collection[str], options: Options) -> list[NamedArm]:
@@ -78,7 +80,12 @@ def role_writes(model: Looped, arm: RoleArm, step: int) -> list[Write]:
     injected = [site for site in reread if model.channels[site.name].injected]
     swapped = reread if arm.input == "donor" else injected if arm.injection == "donor" else []
     scaled = injected if arm.strength != 1 else []
-    return [*writes, *map(Write, swapped), *(Write(site, operation="scale", amount=arm.strength) for site in scaled)]
+    writes += [*map(Write, swapped), *(Write(site, operation="scale", amount=arm.strength) for site in scaled)]
+    if not writes and arm != RoleArm():
+        raise ValueError(
+            "an arm changes nothing: say what it does to the state or the injection, if the model has those"
+        )
+    return writes
 
 
 def channel_writes(arm: Arm, step: int, seed: int = 0) -> list[Write]:
@@ -105,9 +112,11 @@ def _onsets(run: Rollout, case: Case, arms: Sequence[NamedArm]) -> dict[Onset, l
     found = _within_caches(run, found)
     if case.aligned:
         return found
-    found = {at: writes for at, writes in found.items() if all(aligns(model, write) for write in writes)}
-    found = {at: writes for at, writes in found.items() if at[0][0] != "all_channels"}
-    return found if any(write.source == "donor" for writes in found.values() for write in writes) else {}
+    return {
+        ((name, arm), step): writes
+        for ((name, arm), step), writes in found.items()
+        if name != "all_channels" and all(aligns(model, write) for write in writes)
+    }
 
 
 def _within_caches(run: Rollout, onsets: dict[Onset, list[Write]]) -> dict[Onset, list[Write]]:
@@ -166,7 +175,7 @@ def _batch(bench: Bench, cases: list[Case], arms: Sequence[NamedArm]) -> Trials:
 
     answers = decode(model, cases, list(onsets), prepare) if onsets else {}
     return checks + [
-        Swap(case.id, name, step, shape.steps - step, getattr(arm, "strength", 1.0), answer.outcome, answer.text)
+        Swap(case.id, name, step, shape.steps - step, getattr(arm, "strength", 1.0), *answer, case.aligned)
         for ((name, arm), step), found in answers.items()
         for case, answer in zip(cases, found, strict=True)
     ]
@@ -177,15 +186,20 @@ def table(trials: list[Row], by: Sequence[str] = ()) -> list[Row]:
 
 
 def sections(trials: list[Row], plan: Row) -> list[Section]:
-    trials = select(trials, kind="intervention")
+    """Pairs of unequal length take only some arms, so they stand apart, and arms compare on the same pairs."""
+    trials, unequal = by_alignment(select(trials, kind="intervention"))
     subset, pairs = shown_subset(trials)
     swapped = [row for row in trials if row["arm"] != "attenuation"]
     onset = "step `step` (which feeds slot `step` + 1)" if plan["over"] == "slots" else f"{plan['step_name']} `step`"
     axis = "remaining" if plan["over"] == "tokens" else "step"
-    if plan["over"] == "tokens":  # prompts of any length align at their ends
-        swaps = intervention_table(sorted(swapped, key=lambda row: row["remaining"]), ["arm", axis], OUTCOMES)
-    else:
-        swaps = table(swapped)
+
+    def tabled(rows: list[Row], by: Sequence[str] = ()) -> list[Row]:
+        if plan["over"] != "tokens":
+            return table(rows, by)
+        return intervention_table(sorted(rows, key=lambda row: row[axis]), ["arm", *by, axis], OUTCOMES)
+
+    swaps = tabled(swapped)
+    apart = {"interventions_unequal_length": tabled(unequal, ["strength"])} if unequal else {}
     figure = figures.lines(select(swaps, subset=subset), axis, series="outcome", panel="arm", ylabel="share of pairs")
     text = (
         f"{_halfway(swaps, subset, axis)}\nEach panel shows whose answer comes out when an arm changes what enters "
@@ -193,7 +207,7 @@ def sections(trials: list[Row], plan: Row) -> list[Section]:
         "swapped from then on, and any other is written once. Recipient and donor share whatever is random in their "
         "initial state."
     )
-    found = [Section("Every arm at every onset", text, {"interventions": figure}, {"interventions": swaps})]
+    found = [Section("Every arm at every onset", text, {"interventions": figure}, {"interventions": swaps} | apart)]
     if scaled := table(select(trials, arm="attenuation"), ["strength"]):
         kept = select(scaled, subset=subset, outcome="recipient")
         figure = figures.heat_map(kept, "step", "strength", label="answer kept")
@@ -211,4 +225,6 @@ def middle_rows(swaps: list[Row], subset: str) -> list[Row]:
 def _halfway(swaps: list[Row], subset: str, axis: str) -> str:
     rows = [row for row in middle_rows(swaps, subset) if row["arm"] not in CLAIMS]
     rates = "; ".join(f"{row['arm']} ({axis} {row[axis]}) in {in_words(row)}" for row in rows)
+    if not rows:
+        return "No arm but a control has a site in these pairs."
     return f"Halfway through their steps, the arms give the donor's answer as follows: {rates}."

@@ -7,7 +7,7 @@ its injection, the arm `input` swaps all of that, and stands in its place.
 
 from statistics import fmean
 
-from rlt.causal.outcomes import NO_PAIRS, outcome_rate
+from rlt.causal.outcomes import outcome_rate
 from rlt.causal.rates import in_words, mean_interval, too_few
 from rlt.runs import figures
 from rlt.runs.files import Row
@@ -55,8 +55,11 @@ def section(trials: list[Row], unit: str = "recurrence") -> tuple[Section, Row]:
     unknown = dict.fromkeys(("follows", "memory", "memory_low", "memory_high"))
     arms = ("state", "input" if select(trials, kind="intervention", arm="input") else "injection")
     trials = [row for row in select(trials, kind="intervention", jointly_correct=True) if row["arm"] in arms]
+    trials = [row for row in trials if row.get("aligned", True)]  # both arms must have the same pairs
     if not any(row["step"] for row in trials):
-        reason = f"With one {unit} no state is carried." if trials else NO_PAIRS
+        reason = (
+            f"With one {unit} no state is carried." if trials else "No pair is jointly correct and of equal length."
+        )
         text = f"Whether the answer follows the state or the input is not known. {reason}"
         return Section(title, text), unknown
     conflict, depth = conflict_table(trials), trials[0]["step"] + trials[0]["remaining"]

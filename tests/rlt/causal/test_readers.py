@@ -98,7 +98,7 @@ def test_the_search_finds_a_planted_direction_under_louder_ones():
 
         return Interchange(difference, logits, bits)
 
-    basis, test = learn_subspace([batch() for _ in range(8)], 1, 300), batch()
+    basis, test = learn_subspace([[batch()] for _ in range(8)], 1, 300), batch()
     assert (basis[:, 0] @ direction).abs() > 0.98
     assert (test.logits(basis).argmax(1) == test.wanted).float().mean() > 0.95
     assert (test.logits(random_subspaces(12, 1, range(128), 0)).argmax(1) == test.wanted).float().mean() < 0.2

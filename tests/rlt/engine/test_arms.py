@@ -123,6 +123,40 @@ def test_arms_that_share_a_batch_give_what_each_gives_alone():
     assert len({tuple(one.flatten().tolist()) for one in alone}) == 4
 
 
+def test_work_in_place_reaches_no_recording_source_or_clean_run():
+    class InPlace(Copier):
+        def step(self, state, inputs, k):
+            hidden = self.joins[k](state.tokens.repeat(1, 1, 4))
+            hidden += state.hidden + 1
+            return state._replace(hidden=hidden)
+
+    model = InPlace()
+    model.activations = {"joined": rlt.Activation(model.joins, axes="batch positions width")}
+    clean, site = Rollout(model, IDS), Site("joined", 1)
+    own = model.joins[1](clean.state(1).tokens.repeat(1, 1, 4))
+    clean.read(Site("hidden", 3)).zero_()
+    for _ in range(2):
+        assert_close(run_arm(clean, [Write(site, "recipient")]).logits(), Rollout(model, IDS).logits())
+        assert_close(clean.read(site), own)
+    assert_close(clean.logits(), Rollout(model, IDS).logits())
+
+
+def test_a_read_keeps_the_order_that_was_asked_for():
+    _, run, _ = runs()
+    assert_close(run.read(Site("cache", 0, [2, 0], [3, 1], parts=["keys"])), tuple(values(0)[[2, 0], 0][:, :, [3, 1]]))
+
+
+def test_a_model_in_training_mode_runs_without_dropout_and_is_left_as_it_was():
+    class Dropping(Copier):
+        def unembed(self, vectors):
+            return self.dropout(5 * vectors)
+
+    model = Dropping()
+    model.dropout = torch.nn.Dropout(0.5)
+    run = run_arm(Rollout(model, IDS), [Write(Site("hidden", 1), "recipient")])
+    assert torch.equal(run.logits(), Rollout(Copier(), IDS).logits()) and model.dropout.training
+
+
 def test_sites_are_listed_in_the_order_of_the_computation():
     sites = Rollout(Copier(), IDS).sites(["hidden", "attention"])
     assert sites[:3] == [Site("hidden", 0), Site("attention", 0, layers=(0,)), Site("hidden", 1)]

@@ -64,6 +64,16 @@ class Hasty(Reader):
         return self.step(state, inputs, stop - 1)
 
 
+class Doubling(Copier):
+    def readout(self, state, inputs):
+        return self.unembed(2 * state.hidden[:, -1])
+
+
+def with_axes(**layout):
+    model = Copier()
+    return changed(model, activations={"attention": rlt.Activation(model.joins, "input", **layout)})
+
+
 def changed(model, **attributes):
     vars(model).update(attributes)
     return model
@@ -96,6 +106,11 @@ def test_sound_adapters_pass(model):
         (with_channel("hidden", "reread"), "a step changes it"),
         (with_channel("hidden", "carried", "batch"), "its Channel must name them"),
         (changed(Copier(), activations={"mlp": rlt.Activation([nn.Identity()])}), "mlp is never computed"),
+        (Doubling(), "`unembed` of the final state is not the readout"),
+        (with_axes(), "must say where its positions are"),
+        (with_axes(axes="batch heads positions width"), "must name each of those"),
+        (with_axes(axes="batch positions (heads width)", heads=5), "does not divide into heads and width"),
+        (changed(Copier(), prompter=rlt.Prompter()), "lacks prompter.whole_words"),
         (changed(Mirror(), causal=True), "set `causal = False`"),
     ],
 )

@@ -3,7 +3,9 @@
 from itertools import permutations, product
 
 import pytest
+import torch
 from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from rlt.runs.results import select
 from tests.rlt.engine.toys import VALUES, Copier, Mirror, Reader, copying_pairs
@@ -85,11 +87,8 @@ def test_a_loop_over_tokens_aligns_unequal_prompts_at_their_ends_and_writes_long
     rows = [("a x z ?", "a z", "y y b x z ?", "b z"), ("c y ?", "c y", "d x ?", "d x")]
     results = examine(Reader(), "swap", rows)
     assert (results.summary["jointly_correct"], results.summary["unequal_length"]) == (2, 1)
-    assert counts(results, "interventions", "remaining", arm="only number", outcome="donor") == {
-        1: (2, 2),
-        2: (1, 1),
-        3: (1, 1),
-    }
+    for table, steps in {"interventions": [1], "interventions_unequal_length": [1, 2, 3]}.items():
+        assert counts(results, table, "remaining", arm="only number", outcome="donor") == dict.fromkeys(steps, (1, 1))
     assert counts(results, "interventions", "remaining", arm="all_channels", outcome="donor") == {1: (1, 1)}
     stopped = counts(examine(Reader(), "depth", rows), "depth", "tokens")
     assert (stopped[0], stopped[-1]) == ((2, 2), (0, 2))
@@ -110,7 +109,8 @@ def test_a_grid_with_two_states(examine):
 def test_a_step_that_hides_its_gradient_gets_no_jacobian_lens(examine):
     class Detached(Copier):
         def step(self, state, inputs, k):
-            return super().step(state._replace(hidden=(state.hidden + state.hidden.detach()) / 2), inputs, k)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and k == 2):  # as in truncated backpropagation
+                return super().step(state._replace(hidden=state.hidden + 1), inputs, k)
 
     with pytest.raises(ValueError, match="Jacobians would be wrong"):
         examine(Detached(), "lens", copying_pairs())
@@ -124,6 +124,31 @@ def test_steps_that_grow_with_the_prompt_are_not_mixed_in_one_table(examine):
 
     with pytest.raises(ValueError, match="another number of steps on 4 tokens"):
         examine(Growing(), "lens", [("a x y", "y x a", "b x y", "y x b"), ("a x y z", "z y x a", "b x y z", "z y x b")])
+
+
+def test_the_batch_size_changes_no_lens_and_no_subspace(examine):
+    class Mixing(Copier):
+        def coda(self, state, inputs):
+            return (state.hidden[:, -1] + state.tokens[:, -1]).tanh()
+
+        def readout(self, state, inputs):
+            return self.unembed(self.coda(state, inputs))
+
+    rows = [(a + " ?" * (at % 3), x, b + " ?" * (at % 3), y) for at, (a, x, b, y) in enumerate(copying_pairs())]
+    whole, singly = (
+        [
+            examine(Mixing(), name, rows, batch_size=size, subspace={"ranks": [2], "descent": 5})
+            for name in ("lens", "subspace")
+        ]
+        for size in (64, 1)
+    )
+    assert whole[0].tables["jacobians"] == [pytest.approx(row, abs=1e-5) for row in singly[0].tables["jacobians"]]
+    assert_close(*(load_file(runs[1].folder / "subspaces.safetensors") for runs in (whole, singly)), atol=1e-4, rtol=0)
+
+
+def test_a_recipient_with_several_donors_counts_once_in_depth(examine):
+    rows = [("a x ?", "a", f"{value} x ?", value) for value in "bcd"] + [("a y ?", "d", "b y ?", "b")]
+    assert examine(Copier(), "depth", rows).summary["accuracy"] == 0.5
 
 
 def test_too_few_pairs_leave_out_what_needs_a_split_and_say_so(examine):
