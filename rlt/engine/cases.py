@@ -68,6 +68,20 @@ def encode(pair: Pair, prompter: Prompter, seed: int, max_tokens: int | None) ->
     return Case(pair, recipient, donor, derive(seed, "initial state", pair.key))
 
 
+def require_distinct(cases: Iterable[Case]) -> None:
+    """Texts may differ in what a model never sees, such as spacing or letter case."""
+    pairs: dict[tuple, Pair] = {}
+    prompts: dict[tuple, tuple[str, str]] = {}
+    for case in cases:
+        if (earlier := pairs.setdefault((case.recipient, case.donor), case.pair)) is not case.pair:
+            texts = f"{earlier.recipient!r} and {case.pair.recipient!r}"
+            raise ValueError(f"the pairs of {texts} have the same tokens, and would count twice")
+        for side, text in case.pair.prompts.items():
+            other, split = prompts.setdefault(getattr(case, side), (text, case.pair.split))
+            if split != case.pair.split:
+                raise ValueError(f"{other!r} and {text!r} have the same tokens, but lie in two splits")
+
+
 def at_decision(cases: Iterable[Case], model: Looped) -> list[Case]:
     """Each case continued up to the first token in which its two answers differ; for a grid, at that cell.
 

@@ -58,7 +58,6 @@ class Looped:
     activations: Mapping[str, Activation] = {}
     # What a step computes: the whole prompt again, a new position after the prompt, or the prompt's next token.
     over: Literal["depth", "slots", "tokens"] = "depth"
-    step_name = "recurrence"  # for reports
     causal = True  # whether no position sees a later one
     grid = False  # whether the readout is a whole answer, with a cell for each of the last positions
     max_tokens: int | None = None
@@ -120,13 +119,19 @@ class Looped:
             vectors = vectors.detach().requires_grad_()
             return torch.autograd.grad(self.unembed(vectors).gather(1, tokens[:, None]).sum(), vectors)[0]
 
+    @cached_property
+    def step_name(self) -> str:
+        """For reports."""
+        return {"depth": "recurrence", "slots": "slot", "tokens": "token"}[self.over]
+
     def readings(self, inputs: Inputs) -> range:
         """The states that lenses and probes read, each by the number of steps that led to it."""
-        return range(1, self.steps(inputs) + 1)
+        steps = self.steps(inputs)
+        return range(steps) if self.over == "slots" else range(1, steps + 1)  # a slot is read as it is fed back
 
     def state_label(self, steps: int) -> str:
         """For reports: the state that so many steps lead to."""
-        return f"{self.step_name}.{steps - 1}"
+        return f"{self.step_name}.{steps + 1 if self.over == 'slots' else steps - 1}"
 
     def layer_label(self, step: int, layer: int) -> str:
         """For reports: one application of a layer."""

@@ -46,7 +46,7 @@ def written(
 def aligns(model: Looped, write: Write) -> bool:
     """Whether a write means something when the donor's prompt has another length."""
     site = write.site
-    if write.source != "donor" or not layout_of(model, site.name).has("positions"):
+    if write.source != "donor" or write.operation == "scale" or not layout_of(model, site.name).has("positions"):
         return True
     is_cache = site.name in model.with_role("appended")  # its keys may hold their positions
     return not is_cache and site.positions is not None and max(site.positions) < 0

@@ -87,7 +87,7 @@ def _batch(bench: Bench, cases: list[Case]) -> Trials:
     if model.over == "tokens":  # the last step is the one that pairs of any length have in common
         middle = len(readings) - 2
     step = -1 if model.over == "tokens" else readings[middle]
-    controls = list(CLAIMS) if cases[0].aligned and possible and middle >= 0 else []
+    controls = [] if middle < 0 else list(CLAIMS) if cases[0].aligned and possible else ["identity"]
 
     def prepare(batch: list[Case]) -> Runner[str]:
         clean: dict[str, Rollout] = {side: rollout(model, batch, side) for side in SIDES}

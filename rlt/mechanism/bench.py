@@ -71,7 +71,7 @@ class Bench:
     @property
     def inner(self) -> int:
         """How many of the labelled states have more to pass than the unembedding: only there is a change a test."""
-        return len(self.labels) - (not self.model.offers("coda"))
+        return len(self.labels) - (self.model.over != "slots" and not self.model.offers("coda"))
 
 
 def state_labels(model: Looped, prompts: Iterable[Sequence[int]]) -> list[str]:

@@ -107,6 +107,8 @@ def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
         sentences.append(f"In {key['model']}, the answer's median rank first reaches 1 {places}, over {pairs}.")
         if worst := [row["half_sample_disagreement"] for row in select(fits, **key)]:
             sentences.append(f"Half-sample Jacobians differ by {min(worst):.2f} to {max(worst):.2f} of their norm.")
+    if plan["over"] == "tokens":
+        sentences.append("The site `last` follows the prompt and any tokens that both answers begin with.")
     log = "y" * (max(row["control_rank"] or 0 for row in table) > 30)
     figure = figures.lines(curves, "step", "rank", "token", "panel", ylabel="median rank", log=log)
     for axes in figure.axes:

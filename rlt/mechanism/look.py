@@ -78,7 +78,7 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
         for key, at_site in group(tokens, ["site"])
     ]
     text = (
-        f"To {look['prompt']!r}, the model answers {look['answer']!r}. Each row has the likeliest tokens at the last "
-        "position after one step, under each lens."
+        f"The model's answer to {look['prompt']!r} begins {look['answer']!r}. Each row has the likeliest tokens at "
+        "the last position after one step, under each lens."
     )
     return Section("One prompt", text, tables={"look": grid, "top_tokens": tokens}), {"answer": look["answer"]}

@@ -4,8 +4,10 @@ Where a pair's labels differ, swapping the subspace should give the donor's answ
 leave the answer alone, which keeps the search from finding the answer itself.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import ClassVar
 
 import torch
@@ -78,7 +80,7 @@ def measure(
 def _search(bench: Bench, cases: Sequence[Case], settings: SubspaceSettings, seed: int, position: int | None) -> Trials:
     step = settings.step
     if step is None and bench.model.over != "tokens":
-        step = _best_step(bench, [case for case in in_split(cases, "validation") if differs(case)], position)
+        step = _best_step(bench, in_split(cases, "validation"), position)
     alike = same_swap_steps(bench.model) if step is None else None
     calibration = [
         [_interchange(bench, batch, step, position) for batch in batches(minibatch, bench.batch_size, alike)]
@@ -129,17 +131,16 @@ def _interchange(bench: Bench, cases: list[Case], step: int | None, position: in
 
 
 def _best_step(bench: Bench, cases: Sequence[Case], position: int | None) -> int:
-    """The earliest at which the whole vector moves about as many answers as it does anywhere."""
-    moved: dict[int, int] = {}
+    """The earliest at which the whole vector does about as well as anywhere, on the worse of the two kinds of pair."""
+    hits: dict[int, dict[bool, list[bool]]] = defaultdict(lambda: defaultdict(list))
     for batch in batches(cases, bench.batch_size):
         recipient, donor = (rollout(bench.model, batch, side) for side in SIDES)
         for step in bench.readings(recipient)[: max(1, bench.inner)]:
             swapped = run_arm(recipient, [Write(output_site(bench.model, step, batch, position))], donor=donor)
-            answers = best_tokens(at_position(swapped.logits(), batch)).tolist()
-            moved[step] = moved.get(step, 0) + sum(
-                answer == case.tokens[1] for answer, case in zip(answers, batch, strict=True)
-            )
-    return next(step for step, count in moved.items() if count >= ENOUGH * max(moved.values()))
+            for case, answer in zip(batch, best_tokens(at_position(swapped.logits(), batch)).tolist(), strict=True):
+                hits[step][differs(case)].append(answer == case.tokens[differs(case)])
+    scores = {step: min(map(fmean, by_kind.values())) for step, by_kind in hits.items()}
+    return next(step for step, score in scores.items() if score >= ENOUGH * max(scores.values()))
 
 
 def section(trials: Sequence[Row], what: str = "label") -> tuple[Section, Row, str]:
@@ -148,35 +149,37 @@ def section(trials: Sequence[Row], what: str = "label") -> tuple[Section, Row, s
     table = intervention_table(select(trials, kind="subspace"), by, OUTCOMES)
     validation, test = (select(table, split=split, subset="all", outcome="donor") for split in ("validation", "test"))
     (full,) = select(test, arm="full")
-    best = max(row["rate"] for row in validation)  # a full swap may move more than one value, such as a table too
-    passing = [row for row in select(validation, arm="learned") if row["rate"] >= ENOUGH * best and row["low"] > 0.5]
-    rank = min((row["rank"] for row in passing), default=None)
     tables = {"subspaces": table}
     if same := select(trials, kind="same_label"):
         tables["same_label_subspaces"] = intervention_table(same, by, OUTCOMES)
+    kept = select(tables.get("same_label_subspaces", []), arm="learned", subset="all", outcome="recipient")
+    best = max(row["rate"] for row in validation)  # a full swap may move more than one value, such as a table too
+    learned = select(validation, arm="learned")
+    unspecific = {row["rank"] for row in select(kept, split="validation") if row["rate"] <= 0.5}
+    passing = {row["rank"] for row in learned if row["rate"] >= ENOUGH * best and row["low"] > 0.5}
+    rank = min(passing - unspecific, default=None)
+    shown = rank or max(learned, key=lambda row: row["rate"])["rank"]
+    (tested,), (random,) = (select(test, arm=arm, rank=shown) for arm in ("learned", "random"))
     summary: Row = {"smallest_rank": rank}
-    closest = max(select(validation, arm="learned"), key=lambda row: row["rate"])
-    (tested,) = select(test, arm="learned", rank=closest["rank"])
-    why = (
-        "there are too few of them"
-        if too_few(closest)
-        else f"none both moves most and reaches {percent(ENOUGH)} of the best"
+    beside = (
+        f"{percent(random['rate'])} for random subspaces of that rank and {percent(full['rate'])} for the full swap"
     )
-    sentence = (
-        f"No subspace tried is shown to carry the {what} on validation pairs, since {why}. Rank {closest['rank']} does "
-        f"best there, and moves it in {in_words(tested)} of test pairs; the full output does in {in_words(full)}."
-    )
-    if rank is not None:
-        (learned,), (random,) = (select(test, arm=arm, rank=rank) for arm in ("learned", "random"))
-        summary |= {"learned_subspace_rate": learned["rate"], "random_subspace_rate": random["rate"]}
+    if rank:
+        summary |= {"learned_subspace_rate": tested["rate"], "random_subspace_rate": random["rate"]}
+        sentence = f"Swapping {rank} learned of the output's {full['rank']} dimensions moves the {what} in "
+    else:
+        why = f"no rank both moves most of them and reaches {percent(ENOUGH)} of the best rate"
+        why = "the ranks that move answers also do so where the labels are the same" if passing else why
+        why = "they are too few" if too_few(learned[0]) else why
         sentence = (
-            f"Swapping {rank} learned of the output's {full['rank']} dimensions moves the {what} in "
-            f"{in_words(learned)} of test pairs, against {percent(random['rate'])} for random subspaces of "
-            f"that rank and {percent(full['rate'])} for the full swap."
+            f"No subspace tried is shown to carry the {what} on validation pairs, since {why}. Rank {shown} moves most "
+            "there, and gives the donor's answer in "
         )
-        wanted = {"split": "test", "arm": "learned", "rank": rank, "subset": "all", "outcome": "recipient"}
-        for kept in select(tables.get("same_label_subspaces", []), **wanted):
-            sentence += f" Where both labels are the same, the answer stays in {in_words(kept)}."
+    sentence += f"{in_words(tested)} of test pairs, against {beside}."
+    for row in select(kept, split="test", rank=shown):
+        sentence += f" Where both labels are the same, the answer stays in {in_words(row)}."
+    if what == "label" and not select(kept, split="validation"):
+        sentence += " No validation pair has one label on both sides, so the label cannot be told from the answer."
     level = [full | {"arm": "full swap", "rank": row["rank"]} for row in select(test, arm="learned")]
     drawn = [row for row in test if row["arm"] != "full"] + level
     where = "after the last token in which a pair differs" if full["step"] is None else f"at step {full['step']}"

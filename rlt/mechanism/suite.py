@@ -9,7 +9,7 @@ import torch
 from toolz import unique
 
 from rlt.causal.checks import check_disjoint, worst_checks
-from rlt.engine.cases import Case, at_decision, encode, in_split, rollout
+from rlt.engine.cases import Case, at_decision, encode, in_split, require_distinct, rollout
 from rlt.engine.looped import Channel, Looped
 from rlt.engine.pairs import SPLITS, Pair, check_splits, thin_out
 from rlt.engine.rollouts import tensors_in
@@ -94,6 +94,8 @@ def run_suite(
     check_splits(pairs)
     used = thin_out(pairs, options.pairs)
     cases = [[encode(pair, one.prompter, settings.seed, one.max_tokens) for pair in used] for one in models.values()]
+    for own in cases:
+        require_distinct(own)
     refused |= _without_pairs(cases[0], asked, options)
     names = [one for one in asked if one not in refused]
     sizes = ", ".join(f"{len(in_split(cases[0], split))} {split}" for split in SPLITS)
@@ -127,6 +129,12 @@ def _without_pairs(cases: list[Case], asked: list[str], options: Options) -> dic
     if not any(case.recipient != case.donor for case in in_split(cases, "test")):
         raise ValueError(
             "there is no test pair of two prompts with different tokens, and results are reported on those"
+        )
+    if options.experiment in ("state", "injection") and not any(case.aligned for case in in_split(cases, "test")):
+        first = in_split(cases, "test")[0]
+        raise ValueError(
+            f"experiment={options.experiment} needs test pairs of equal token length, and there is none; the first, "
+            f"{first.pair.recipient[:60]!r}, has {len(first.recipient)} and {len(first.donor)} tokens"
         )
     needs = {"probe": probe.require_labels, "subspace": subspace.require_labels, "edit": edit.require_splits}
     left_out = {}

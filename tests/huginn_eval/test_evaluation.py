@@ -128,6 +128,12 @@ def test_own_pairs_of_unequal_length_are_counted(run, tmp_path):
     results = run(prompts=str(tmp_path / "own.csv"))
     assert (results.summary["pairs"], results.summary["unequal_length"]) == (2, 1)
     assert {row["total"] for row in results.tables["interventions"]} == {1}  # a state has a vector for each token
+    assert {row["arm"] for row in results.tables["interventions_unequal_length"]} == {
+        "identity",
+        "reset",
+        "noise",
+        "attenuation",
+    }
     assert {row["total"] for row in results.tables["lens"] if row["subset"] == "all"} == {2}
     assert {row["position"] for row in results.tables["patch_unequal_length"]} == {"last"}
     assert select(results.tables["unequal_length"], recipient_tokens=3, donor_tokens=4)

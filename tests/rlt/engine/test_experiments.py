@@ -151,6 +151,34 @@ def test_a_recipient_with_several_donors_counts_once_in_depth(examine):
     assert examine(Copier(), "depth", rows).summary["accuracy"] == 0.5
 
 
+def test_a_subspace_that_holds_the_answer_is_not_said_to_hold_the_label(examine):
+    rows = [(*row[:4], "one", "one" if number % 2 else "two") for number, row in enumerate(reading_pairs())]
+    results = examine(Reader(), "subspace", rows, LABELLED, subspace={"ranks": [9], "descent": 1})
+    assert results.summary["smallest_rank"] is None and "where the labels are the same" in results.finding
+
+
+def test_a_loop_over_slots_needs_only_to_say_so(examine):
+    model = Copier()
+    model.over, model.step_name = "slots", "slot"
+    results = examine(model, "lens", copying_pairs(), lens={"prompts": 2, "sites": 1})
+    assert results.summary["readable_from"]["Copier"]["logit"] == "slot.3"  # what step 1 gave
+
+
+def test_prompts_that_differ_only_as_text_are_one_prompt(examine):
+    with pytest.raises(ValueError, match="same tokens, and would count twice"):
+        examine(Copier(), "depth", [("a x ?", "a", "b x ?", "b"), ("a  x ?", "a", "b  x ?", "b")])
+    rows = [("a x ?", "a", "b x ?", "b", "calibration"), ("a  x ?", "a", "c x ?", "c", "test")]
+    with pytest.raises(ValueError, match="lie in two splits"):
+        examine(Copier(), "depth", rows, "recipient recipient_answer donor donor_answer split")
+
+
+def test_pairs_of_unequal_length_alone_still_have_a_control_and_get_no_verdict(examine):
+    rows = [("a x ?", "a", "b x y ?", "b")]
+    assert any("identity" in row["check"] for row in examine(Copier(), "patch", rows).tables["checks"])
+    with pytest.raises(ValueError, match="needs test pairs of equal token length"):
+        examine(Copier(), "state", rows)
+
+
 def test_too_few_pairs_leave_out_what_needs_a_split_and_say_so(examine):
     results = examine(Copier(), "all", copying_pairs()[:3])
     assert not {"probe", "subspace", "edit"} & set(results.summary["experiments"])
