@@ -1,12 +1,17 @@
-"""Each training step, on a device that is not the CPU and whose tensors are fake, so that no GPU is needed.
+"""Each training step and the engine's arms, on a device that is not the CPU, so that no GPU is needed.
 
 A fake tensor refuses to meet one from another device, and it has no value for Python to wait for.
 """
+
+from dataclasses import replace
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
+import huginn_eval
+import rlt
+from huginn_eval.depth.looped import LoopedDepth
 from huginn_eval.settings import TrainSettings as HuginnSettings
 from huginn_eval.training.learner import DepthLearner, Registers
 from rlt import checkpoint
@@ -51,3 +56,17 @@ def test_a_stray_tensor_or_a_wait_would_be_seen(mistake, error, message):
     learner.model.merge.register_forward_hook(lambda _, __, output: mistake(output))
     with pytest.raises(error, match=message):
         step_elsewhere(learner, batch)
+
+
+@pytest.mark.parametrize("name", ["register", "register_gru", "small", "ouro_small"])
+def test_every_kind_of_write_stays_on_the_device(name):
+    model = rlt.load(name).looped() if name.startswith("register") else LoopedDepth(huginn_eval.load(name), 3)
+    model.module.to("meta")
+    run = rlt.Rollout(model, torch.zeros(2, 4, dtype=torch.long, device="meta"))
+    site, basis = rlt.Site(model.output, 2), torch.empty(run.output(2).shape[-1], 2, device="meta")
+    writes = [rlt.Write(site, source) for source in ("donor", "mean", "zero", rlt.Noise())]
+    writes.append(rlt.Write(site, operation="subspace", basis=basis))
+    for one in run.sites():
+        layout = model.channels.get(one.name) or model.activations[one.name]
+        writes += [rlt.Write(replace(one, heads=[1]))] * (one.step == 2 and layout.has("heads"))
+    assert rlt.run_arm(run, writes, donor=run, calibration=run).logits().is_meta
