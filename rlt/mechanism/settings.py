@@ -58,7 +58,7 @@ class Options(Settings):
     noise: float = Field(1.0, gt=0, le=100)
     arms: dict[ArmName, RoleArm] = Field({}, max_length=32)  # further arms, by role
     extra_arms: dict[ArmName, Arm] = Field({}, max_length=32)  # further arms, by channel or activation
-    heads: bool | None = None  # whether `patch` also maps heads; none: if it is the only experiment
+    by_head: bool | None = None  # whether `patch` also maps heads; none: if it is the only experiment
     position: int | None = Field(
         None, ge=-LARGEST, le=LARGEST
     )  # of the prompt, for probes and subspaces; none: the last

@@ -189,7 +189,7 @@ def _measure(benches: list[Bench], cases: list[list[Case]], names: list[str], op
             trials += agreement
         return [*trials, *look.measure(bench, options.prompt, options.top, derive(seed, "look"), fitted)]
 
-    by_head = "patch" in names and (names == ["patch"] if options.heads is None else options.heads)
+    by_head = "patch" in names and (names == ["patch"] if options.by_head is None else options.by_head)
     splits = {"test"}
     splits |= {"validation"} if by_head or {"lens", "edit", "subspace"} & set(names) else set()
     splits |= {"calibration"} if "subspace" in names else set()
