@@ -25,10 +25,10 @@ from huginn_eval.channels import CleanRun, intervene
 from huginn_eval.loading import checkpoint
 from huginn_eval.loading.layout import HEAD, layout_of, released_name, released_shapes
 from huginn_eval.loading.sources import locate
-from huginn_eval.loading.tensor_files import PICKLE
 from huginn_eval.settings import Arm
 from rlt.engine.rollouts import run_arm
 from rlt.mechanism.bench import CLAIMS, control
+from rlt.runs.tensor_files import PICKLE
 
 LIMIT = 1.3  # times the loaded weights: what loading and the swap may add to the process, at their peak
 PROMPTS = ([1, 20, 30, 40, 50, 60], [1, 20, 30, 41, 50, 60])

@@ -20,10 +20,10 @@ from huginn_eval.loading.layout import (
     released_shapes,
 )
 from huginn_eval.loading.sources import Source, locate
-from huginn_eval.loading.tensor_files import mapped, shapes_in
 from rlt.runs import witness
 from rlt.runs.files import require_format, write_json
 from rlt.runs.memory import require_room_to_load
+from rlt.runs.tensor_files import mapped, shapes_in
 from rlt.runs.weights import fingerprint, write_tensors
 from rlt.seeding import generator
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from huginn_eval.depth.model import DepthModel
-from huginn_eval.loading.tensor_files import Shapes
+from rlt.runs.tensor_files import Shapes
 
 Layout = dict[str, dict[str, list[int]]]  # for each released name, the shape of each part, in the order of its rows
 

@@ -3,14 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huginn_eval.loading.tensor_files import PICKLE, Shapes, shapes_from
 from rlt.paths import shipped
-from rlt.runs.hub import download
+from rlt.runs.hub import download, peek
+from rlt.runs.tensor_files import PICKLE, Shapes
 
 HUB_NAMES = {
     "huginn": "tomg-group-umd/huginn-0125",
@@ -23,7 +22,6 @@ HUB_NAMES = {
 SMALL = shipped("checkpoints") / "huginn_small"
 SHIPPED = {"small": SMALL, "ouro_small": shipped("checkpoints") / "ouro_small"}
 SAFETENSORS = ("model.safetensors",)
-PEEK_BYTES = 2**16  # asked for at a time
 
 
 @dataclass(frozen=True)
@@ -75,17 +73,8 @@ class Source:
 
     def peek(self, single: Sequence[str]) -> Shapes | None:
         """What a hub model's one weight file holds, without downloading it; None if the hub serves no part of it."""
-        from huggingface_hub import HfFileSystem
-        from huggingface_hub.errors import HTTPError
-
-        for name in single:
-            # Whatever goes wrong here is met again, and reported, when the file is fetched and checked.
-            with (
-                suppress(OSError, HTTPError, ValueError),
-                HfFileSystem().open(f"{self.hub_id}@{self.folder.name}/{name}", "rb", block_size=PEEK_BYTES) as stream,
-            ):
-                return shapes_from(stream, name)
-        return None
+        assert self.hub_id
+        return next(filter(None, (peek(self.hub_id, name, self.folder.name) for name in single)), None)
 
     def _choices(self, single: Sequence[str]) -> list[list[str]]:
         index = self.index()

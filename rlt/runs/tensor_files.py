@@ -29,7 +29,7 @@ def shapes_in(path: Path, owner: str) -> Shapes:
 
 def shapes_from(stream: IO[bytes], filename: str) -> Shapes:
     """Of a file that is elsewhere, from as few of its bytes as can be."""
-    if filename.endswith(PICKLE):
+    if not filename.endswith(".safetensors"):  # a raw pickle may have any name
         return _shapes_of(_unpickle(stream, filename, map_location="meta"))
     length = int.from_bytes(stream.read(LENGTH_BYTES), "little")
     if length > LONGEST_HEADER:
