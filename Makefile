@@ -5,7 +5,7 @@ DEFAULT_PYTHON := python3
 # The oldest libraries have no wheels for the newest Pythons.
 OLDEST := VENV=.venv-oldest REQUIREMENTS=.venv-oldest/oldest.txt DEFAULT_PYTHON=python3.11
 
-.PHONY: setup venv train test test-slow setup-oldest test-oldest lint benchmark always
+.PHONY: setup venv train test test-slow setup-oldest test-oldest lint benchmark reproduce always
 .DELETE_ON_ERROR:
 # Without its mark, an interrupted environment would look like the user's own.
 .PRECIOUS: $(VENV)/made-by-make
@@ -28,6 +28,10 @@ $(VENV)/oldest.txt: $(VENV)/made-by-make pyproject.toml requirements.txt tools/o
 
 train: setup
 	$(BIN)/python -m rlt.train seed=0 curriculum=short_to_long $(ARGS)
+
+# The trace and the GSM lens also need GSM8K's test problems: make reproduce ARGS="data=test.txt".
+reproduce: setup
+	$(BIN)/python -m coconut_eval experiment=reproduce checkpoint=gsm $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest -q $(ARGS)

@@ -15,14 +15,14 @@ import torch
 from scipy import stats
 
 from benchmarks.timing import best_of, matmul_rate
-from coconut_eval import jacobians
-from coconut_eval.checkpoints import load_base
+from coconut_eval.data.problems import read_problems
+from coconut_eval.families.gpt2 import VOCABULARY, new_network
+from coconut_eval.latent.model import Coconut
+from coconut_eval.latent.tokens import END, word_vocabulary
+from coconut_eval.loading.checkpoints import load_base
+from coconut_eval.loading.sources import GPT2
 from coconut_eval.looped import PaddedCoconut
-from coconut_eval.model import Coconut
-from coconut_eval.problems import read_problems
-from coconut_eval.sources import GPT2
-from coconut_eval.tokens import END, word_vocabulary
-from coconut_eval.weights import GPT2_VOCABULARY, new_network
+from coconut_eval.study import jacobians
 from rlt.seeding import seeded_torch
 
 LATENTS = 6
@@ -33,7 +33,7 @@ SERIAL_QUESTIONS, SERIAL_ROWS = 3, 8
 
 
 def random_coconut() -> Coconut:
-    vocabulary = word_vocabulary([str(number) for number in range(GPT2_VOCABULARY - 3)])
+    vocabulary = word_vocabulary([str(number) for number in range(VOCABULARY - 3)])
     with seeded_torch(0):
         network = new_network(vocabulary.tokenizer.get_vocab_size(), 1024, 768, 12, n_head=12)
     return Coconut(network.eval().requires_grad_(False), vocabulary, LATENTS)

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.timing import run_process
-from coconut_eval import sources
+from coconut_eval.loading import sources
 
 # Each of the three latent tokens starts as the mean of two of GPT-2's, as in the parity tests' reference outputs.
 TOKEN_PARENTS = ([16791, 4211, 28], [892, 383, 30])
@@ -27,7 +27,7 @@ FEW = (
 
 def untrained_coconut() -> dict[str, torch.Tensor]:
     """GPT-2 with three more tokens, under the keys that the original code saves."""
-    gpt2 = load_file(sources.locate(sources.GPT2)[0])
+    gpt2 = load_file(sources.find(sources.GPT2).fetch())
     rows = gpt2["wte.weight"]
     gpt2["wte.weight"] = rows = torch.cat([rows, (rows[TOKEN_PARENTS[0]] + rows[TOKEN_PARENTS[1]]) / 2])
     kept = {f"base_causallm.transformer.{key}": value for key, value in gpt2.items() if not key.endswith(".attn.bias")}

@@ -1,4 +1,4 @@
-"""Coconut, which feeds its last hidden state back as its next input: the loop, a trainer and six experiments.
+"""Coconut and CODI, which feed their last hidden state back as their next input: the loop, a trainer and experiments.
 
 >>> import coconut_eval
 >>> question = "Each box holds 4 red and 9 blue pens. Ann buys 8 boxes. How many pens does Ann have?"
@@ -10,11 +10,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from coconut_eval.checkpoints import load
     from coconut_eval.evaluation import run
+    from coconut_eval.loading.checkpoints import load
 
 __all__ = ["load", "run"]
-_HOMES = {"load": "checkpoints", "run": "evaluation"}
+_HOMES = {"load": "loading.checkpoints", "run": "evaluation"}
 
 
 def __getattr__(name: str) -> Any:

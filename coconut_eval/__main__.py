@@ -1,4 +1,4 @@
-"""`python -m coconut_eval`: run experiments on a Coconut checkpoint."""
+"""`python -m coconut_eval`: run experiments on a Coconut or a CODI."""
 
 from coconut_eval.settings import EvaluationSettings
 from rlt import cli

@@ -7,16 +7,20 @@ from typing import Any
 import torch
 from toolz import dissoc
 
-from coconut_eval import minimal_pairs
-from coconut_eval.checkpoints import load
+from coconut_eval import stories
+from coconut_eval.data import minimal_pairs
+from coconut_eval.data.pairs import ProblemPair
+from coconut_eval.data.problems import Problem
 from coconut_eval.experiments import accuracy, conflict, edit, lens, slots, trace
 from coconut_eval.experiments.gate import gated
+from coconut_eval.families.codi import CodiVocabulary
+from coconut_eval.latent.model import blind_caveat
+from coconut_eval.loading.checkpoints import load
+from coconut_eval.loading.sources import GSM
 from coconut_eval.looped import LoopedCoconut
-from coconut_eval.materials import Materials
-from coconut_eval.model import blind_caveat
-from coconut_eval.pairs import ProblemPair
-from coconut_eval.problems import Problem
 from coconut_eval.settings import EvaluationSettings
+from coconut_eval.study import published
+from coconut_eval.study.materials import Materials
 from rlt.engine.pairs import thin_out
 from rlt.mechanism import report, suite
 from rlt.mechanism.bench import Trials
@@ -31,6 +35,15 @@ from rlt.settings import GATE
 
 COMMAND = "coconut_eval"
 PRESETS = {"accuracy": accuracy, "conflict": conflict, "trace": trace, "lens": lens, "edit": edit, "slots": slots}
+# The numbers that a preset unembeds. An edit's answers are among the products.
+_PRODUCTS = [*slots.CANDIDATES["sum"], *slots.CANDIDATES["product"]]
+UNEMBEDDED = {"lens": list(stories.SUMS), "edit": _PRODUCTS, "slots": _PRODUCTS}
+READING = {"trace", "lens", "edit", "slots", "probe", "subspace", "look"}  # the experiments that read slots
+WHAT_CODI_READS = (
+    " A CODI slot is the projector's output, which the head does not read. So direct unembedding (the logit lens) "
+    "reads the hidden state before the projector. Swaps, edits, probes, subspaces and the Jacobian and coda lenses "
+    "take the slot itself."
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,8 @@ class About(Trial):
     latents: int
     blind_share: float
     gate: float
+    family: str
+    caveats: str
 
 
 def run(experiment: str = "all", **options: Any) -> Results:
@@ -49,15 +64,37 @@ def run(experiment: str = "all", **options: Any) -> Results:
 
 def evaluate(settings: EvaluationSettings) -> Results:
     options = None if settings.presets else settings.for_engine()
-    model = load(settings.checkpoint, settings.latents, settings.heads, settings.device, settings.check_code)
+    loading = settings.model_dump(include={"latents", "heads", "device", "check_code", "base", "lora_alpha"})
+    model = load(settings.checkpoint, **loading)
     if model.latents < 2 and settings.experiment != "accuracy":
         raise ValueError(f"Only experiment=accuracy runs with {model.latents} latents; the others need 2.")
     materials = Materials(model, settings)
-    about = [About(settings.presets, model.latents, model.blind_share, settings.gate), *materials.variations]
+    presets, caveats = _readable_presets(materials)
+    if isinstance(model.vocabulary, CodiVocabulary) and READING & {settings.experiment, *presets}:
+        caveats += WHAT_CODI_READS
+    study = About(presets, model.latents, model.blind_share, settings.gate, model.vocabulary.FAMILY, caveats)
+    about: list[Trial] = [study, *materials.variations]
+    if settings.experiment == "reproduce":
+        about.append(published.Reproduction(settings.checkpoint in ("gsm", GSM), bool(settings.data)))
     hashes = {"tokenizer": digest(model.vocabulary.tokenizer.get_vocab())}
+    hashes["architecture"] = digest([model.architecture(), model.vocabulary.end_of_text])
     if settings.takes_pairs and settings.data:
         hashes["variations"] = digest(as_rows(materials.variations))
-    return _run_engine(materials, options, about, hashes) if options else _run_presets(materials, about, hashes)
+    if options:
+        return _run_engine(materials, options, about, hashes)
+    return _run_presets(materials, presets, about, hashes)
+
+
+def _readable_presets(materials: Materials) -> tuple[list[str], str]:
+    """Those that the model's tokens allow, and a sentence on the others. Only `all` goes on without some."""
+    settings = materials.settings
+    split = {name: value for name in settings.presets if (value := materials.first_split(UNEMBEDDED.get(name, ())))}
+    if not split:
+        return settings.presets, ""
+    reason = f"numbers are read from slots as tokens, and this model has no single token for {min(split.values())}"
+    if settings.experiment != "all":
+        raise ValueError(f"experiment={settings.experiment} cannot run: {reason}. Try experiment=probe.")
+    return [name for name in settings.presets if name not in split], f" Not run: {', '.join(split)}, since {reason}."
 
 
 def _run_engine(materials: Materials, options: Options, about: list[Trial], hashes: dict[str, str]) -> Results:
@@ -73,27 +110,27 @@ def _run_engine(materials: Materials, options: Options, about: list[Trial], hash
     )
 
 
-def _run_presets(materials: Materials, about: list[Trial], hashes: dict[str, str]) -> Results:
+def _run_presets(materials: Materials, presets: list[str], about: list[Trial], hashes: dict[str, str]) -> Results:
     settings = materials.settings
 
     def measure(run: Run) -> Trials:
         trials: list[Trial | Row] = [*about, materials.check_splits()]
         with torch.no_grad():
-            for name in settings.presets:
+            for name in presets:
                 for row in as_rows(PRESETS[name].measure(materials, run)):
                     row["experiment"] = name
                     trials.append(row)
         return trials
 
-    label, hashes = f"coconut-{settings.experiment}", {**hashes, **_check_inputs(materials)}
+    label, hashes = f"coconut-{settings.experiment}", {**hashes, **_check_inputs(materials, presets)}
     return execute(COMMAND, settings, measure, analyse, label=label, hashes=hashes, held=materials.model.code())
 
 
-def _check_inputs(materials: Materials) -> dict[str, str]:
+def _check_inputs(materials: Materials, presets: list[str]) -> dict[str, str]:
     """Refuse what would fail later, before measuring. Gives the hashes of all that the presets read."""
     settings, hashes = materials.settings, {"weights": materials.weights}
-    used = list(materials.problems) if {"accuracy", "trace"} & set(settings.presets) or not settings.data else []
-    if {"lens", "edit"} & set(settings.presets):
+    used = list(materials.problems) if {"accuracy", "trace"} & set(presets) or not settings.data else []
+    if {"lens", "edit"} & set(presets):
         used += [problem for problems in materials.lens_problems.values() for problem in problems]
         if settings.lens.fits:
             halves = (fit for start in materials.lens_starts.values() for fit in start)
@@ -109,17 +146,20 @@ def _check_inputs(materials: Materials) -> dict[str, str]:
 def analyse(trials: list[Row]) -> Report:
     (about,) = select(trials, kind="study")
     found = _join_presets(trials, about) if about["experiments"] else report.analyse(trials)
+    if select(trials, kind="reproduction"):
+        found = published.compared(found, trials)
+    caveats = about.get("caveats", "") + blind_caveat(about["blind_share"])
     made = [minimal_pairs.section(trials)] if select(trials, kind="variation") else []
     return replace(
         found,
-        finding=" ".join([found.finding, *(section.text for section in made)]) + blind_caveat(about["blind_share"]),
+        finding=" ".join([found.finding, *(section.text for section in made)]) + caveats,
         summary={"latents": about["latents"], **found.summary},
         sections=found.sections + made,
     )
 
 
 def _join_presets(trials: list[Row], about: Row) -> Report:
-    reports = []
+    reports, family = [], about.get("family", "Coconut")
     for name in about["experiments"]:
         own = [dissoc(row, "experiment") for row in select(trials, experiment=name)]
         reports.append(gated(PRESETS[name].analyse(own), own, about.get("gate", GATE)))
@@ -127,7 +167,7 @@ def _join_presets(trials: list[Row], about: Row) -> Report:
     if "passed_gate" in summary:
         summary["passed_gate"] = all(one.summary.get("passed_gate", True) for one in reports)
     return Report(
-        f"Coconut: {reports[0].title}" if len(reports) == 1 else "What travels around Coconut's loop",
+        f"{family}: {reports[0].title}" if len(reports) == 1 else f"What travels around {family}'s loop",
         " ".join(one.finding for one in reports[:2]),
         summary,
         [section for one in reports for section in one.sections],

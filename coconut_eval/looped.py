@@ -1,18 +1,20 @@
-"""Coconut for the engine. Step k feeds back slot k + 1, so the state after k steps holds slot k + 1.
+"""Coconut and CODI for the engine. Step k feeds back slot k + 1, so the state after k steps holds slot k + 1.
 
 Inputs are a question, `<|start-latent|>`, and then any start of an answer, which is read after the loop.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
+from transformers import DynamicCache
 
-from coconut_eval import loop
-from coconut_eval.model import Coconut, Reply
-from coconut_eval.tokens import ANSWER_MARK, END, END_OF_TEXT, START, Vocabulary
+from coconut_eval.families import base_of
+from coconut_eval.latent import loop
+from coconut_eval.latent.model import Coconut, Reply
+from coconut_eval.latent.tokens import END, START, Vocabulary
 from rlt.engine.looped import BEFORE, Activation, Channel, Inputs, Logits, Looped, Vectors
 from rlt.engine.prompters import Prompter
 from rlt.engine.rollouts import Rollout
@@ -26,20 +28,22 @@ class Thought(NamedTuple):
     feedback: Vectors
     question: tuple[loop.KeyValues, ...]  # `<|start-latent|>` included
     later: tuple[loop.KeyValues, ...]  # of the slots that have been fed back
+    output: Vectors  # from which `feedback` was made. No step reads it, so it is no channel
 
 
 class CoconutPrompter(Prompter):
-    """An answer follows `###` and a space, whatever the question was."""
+    """An answer follows its mark and a space, whatever the question was."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary, self.stop = vocabulary, {vocabulary[END_OF_TEXT]}
+        self.vocabulary, self.stop = vocabulary, {vocabulary.stop}
         self.whole_words = vocabulary.unknown is not None
 
     def prompt(self, text: str) -> list[int]:
         return self.vocabulary.prompt(text, f"the prompt {text[:40]!r}")
 
     def continuation(self, prompt: str, text: str) -> list[int]:
-        return self.vocabulary.encode(f" {text.strip()}", f"the answer {text.strip()!r}")
+        marked = self.vocabulary.marked(text.strip(), f"the answer {text.strip()!r}")
+        return marked[len(self.vocabulary.encode(self.vocabulary.MARK)) :]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.vocabulary.decode([token for token in ids if token not in self.stop])
@@ -61,30 +65,32 @@ class LoopedCoconut(Looped):
         self.model, self.max_new_tokens = model, max_new_tokens
         self.network = self.module = model.network
         self.prompter = CoconutPrompter(model.vocabulary)
-        self.closing = [model.vocabulary[END], *model.vocabulary.encode(ANSWER_MARK)]
-        self.max_tokens = self.network.config.n_positions - model.latents - len(self.closing)
-        blocks: list[Any] = list(self.network.transformer.h)
-        joining, heads = [block.attn.c_proj for block in blocks], self.network.config.n_head
+        self.closing = [model.vocabulary[END], *model.vocabulary.encode(model.vocabulary.MARK)]
+        self.max_tokens = self.network.config.max_position_embeddings - model.latents - len(self.closing)
+        self.base = base_of(self.network)
+        blocks = self.base.blocks_of(self.network)
+        joining = [block.get_submodule(self.base.joining) for block in blocks]
+        heads = self.network.config.num_attention_heads
         self.activations = {
             "attention": Activation(joining, "input", axes="batch positions (heads width)", heads=heads),
-            "mlp": Activation([block.mlp for block in blocks], axes=HIDDEN),
+            "mlp": Activation([block.get_submodule("mlp") for block in blocks], axes=HIDDEN),
             "residual": Activation(blocks, axes=HIDDEN),
         }
 
     def start(self, inputs: Inputs, seeds: Sequence[int]) -> Thought:
         lengths = self._lengths(inputs).tolist()
         state = loop.read(self.network, [row[:length] for row, length in zip(inputs.tolist(), lengths, strict=True)])
-        return Thought(state.output, state.question.layers, state.later)
+        return self._thought(state)
 
     def steps(self, inputs: Inputs) -> int:
         return self.model.latents
 
     def step(self, state: Thought, inputs: Inputs, k: int) -> Thought:
         after, _ = loop.advance(self.network, self._placed(state, inputs), state.feedback[:, None])
-        return Thought(after.output, state.question, after.later)
+        return self._thought(after)
 
     def coda(self, state: Thought, inputs: Inputs) -> Vectors:
-        """The output after a forced `<|end-latent|> ###`. A slot that is still in `feedback` is not read."""
+        """The output after `closing` is forced. A slot that is still in `feedback` is not read."""
         after, _ = loop.advance(self.network, self._placed(state, inputs), self._ending(inputs))
         return after.output
 
@@ -92,10 +98,13 @@ class LoopedCoconut(Looped):
         return self.unembed(self.coda(state, inputs))
 
     def unembed(self, vectors: Vectors) -> Logits:
-        return loop.unembed(self.network, vectors)
+        return self.model.logits(vectors)
+
+    def head_input(self, state: Thought) -> Vectors:
+        return state.output
 
     def replies(self, state: Thought, inputs: Inputs) -> list[Reply]:
-        """Nothing is forced here: the model writes any text steps, `###` and the whole answer."""
+        """Nothing is forced here: the model writes any text steps, the mark and the whole answer."""
         return self.model.reply(self._placed(state, inputs), self.max_new_tokens)
 
     def write_answers(self, state: Thought, inputs: Inputs) -> list[str]:
@@ -103,13 +112,12 @@ class LoopedCoconut(Looped):
 
     def own_logits(self, inputs: Inputs, seeds: Sequence[int]) -> Logits:
         """By transformers' own model and cache, as the original code runs them."""
-        gpt = self.network.transformer
-        # The cache goes by position, since transformers has renamed it between versions.
-        outputs, cache = gpt(inputs[:, : self._lengths(inputs)[0]], use_cache=True)[:2]
+        network, cache = self.network, DynamicCache()
+        outputs = self.base.forward(network, loop.inputs_of(network, inputs[:, : self._lengths(inputs)[0]]), cache)
         for _ in range(self.model.latents):
-            outputs = gpt(None, cache, inputs_embeds=outputs[:, -1:], use_cache=True)[0]
-        outputs = gpt(None, cache, inputs_embeds=self._ending(inputs), use_cache=True)[0]
-        return self.network.lm_head(outputs[:, -1])
+            outputs = self.base.forward(network, loop.slot_from(network, outputs[:, -1])[:, None], cache)
+        outputs = self.base.forward(network, self._ending(inputs), cache)
+        return network.lm_head(outputs[:, -1])[:, : self.model.vocabulary.writable]
 
     def readings(self, inputs: Inputs) -> range:
         return range(self.model.latents)  # the last latent position's output is never fed back
@@ -121,6 +129,9 @@ class LoopedCoconut(Looped):
         place = {BEFORE: "question", self.model.latents: "answer"}.get(step, f"slot.{step + 1}")
         return f"{place}.{layer}"
 
+    def _thought(self, state: loop.State) -> Thought:
+        return Thought(loop.slot_from(self.network, state.output), state.question.layers, state.later, state.output)
+
     def _lengths(self, inputs: Inputs) -> Int[Tensor, " batch"]:
         """Up to the latents."""
         opens = inputs == self.model.vocabulary[START]
@@ -130,14 +141,14 @@ class LoopedCoconut(Looped):
 
     def _ending(self, inputs: Inputs) -> loop.Slots:
         """The inputs that follow the latents."""
-        written = self.network.transformer.wte(inputs[:, self._lengths(inputs)[0] :])
+        written = loop.inputs_of(self.network, inputs[:, self._lengths(inputs)[0] :])
         return torch.cat([loop.embed(self.network, self.closing, len(inputs)), written], 1)
 
     def _placed(self, state: Thought, inputs: Inputs) -> loop.State:
         """The state with its padding and its positions, which follow from the inputs."""
         lengths, keys = self._lengths(inputs), state.question[0].keys
         question = loop.Question(state.question, loop.padding_after(lengths, keys.shape[2], keys.dtype))
-        return loop.State(state.feedback, question, state.later, lengths + state.later[0].keys.shape[2])
+        return loop.State(state.output, question, state.later, lengths + state.later[0].keys.shape[2])
 
 
 class PaddedCoconut(LoopedCoconut):
@@ -148,6 +159,8 @@ class PaddedCoconut(LoopedCoconut):
     def __init__(self, model: Coconut, max_new_tokens: int = 16) -> None:
         super().__init__(model, max_new_tokens)
         self.activations = {}
+        # The study's Jacobians aim at the output that writes a number, and Llama and Qwen write a space before it.
+        self.closing = [model.vocabulary[END], *model.vocabulary.marked("1")[:-1]]
 
     def rollout(self, prompts: Sequence[Sequence[int]]) -> Rollout:
         longest = max(map(len, prompts))

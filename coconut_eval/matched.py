@@ -4,4 +4,4 @@ from coconut_eval.settings import MatchedSettings
 from rlt import cli
 
 if __name__ == "__main__":
-    cli.main("coconut_matched", MatchedSettings, "coconut_eval.registers:compare")
+    cli.main("coconut_matched", MatchedSettings, "coconut_eval.training.registers:compare")

@@ -88,11 +88,13 @@ class EditSettings(Settings):
 class EvaluationSettings(RunSettings):
     """`python -m coconut_eval`."""
 
-    experiment: Literal["all", Preset, engine.Experiment] = "all"
+    experiment: Literal["all", "reproduce", Preset, engine.Experiment] = "all"
     checkpoint: str = "small"
     check_code: bool = True  # false: load a model that we trained even if this code computes something else with it
     latents: Latents | None = None
     heads: Count | None = None
+    base: str | None = Field(None, min_length=1)  # a folder or hub id, with the config and tokenizer of a raw file
+    lora_alpha: float | None = Field(None, gt=0)  # of a CODI; by default the original's 32
     data: str | None = Field(None, min_length=1)  # a file of problems; an experiment on pairs makes them from it
     limit: int | None = Field(None, ge=1, le=MAX_PROBLEMS)  # use only the file's first problems
     prompts: str | None = Field(None, min_length=1)  # a file of pairs
@@ -116,6 +118,8 @@ class EvaluationSettings(RunSettings):
         """The study's experiments that run; none if the engine's does, as for `lens` and `edit` on a file of pairs."""
         if self.prompts and self.experiment in ENGINE_OPTIONS:
             return []
+        if self.experiment == "reproduce":  # the published trace is of GSM8K
+            return ["conflict", *["trace"] * bool(self.data), "lens", "edit"]
         return [name for name in get_args(Preset) if self.experiment in (name, "all")]
 
     @property
@@ -191,7 +195,7 @@ class Architecture(Settings):
 class TrainSettings(RunSettings):
     """`python -m coconut_eval.train`. Stage k replaces the first k text steps; the last drops all."""
 
-    base: str | None = None  # a GPT-2 to fine-tune: hub id, folder or file
+    base: str | None = None  # a GPT-2, Llama or Qwen to fine-tune: hub id, folder or file
     data: str | None = None  # a file of problems; by default, generated stories
     validation: str | None = None  # by default, rows held out of `data`
     model: Architecture = Architecture()

@@ -13,7 +13,7 @@ from functools import cache
 from itertools import combinations_with_replacement, product
 from typing import Literal
 
-from coconut_eval.problems import Problem
+from coconut_eval.data.problems import Problem
 
 Split = Literal["calibration", "validation", "test"]
 Triple = tuple[int, int, int]

@@ -6,6 +6,7 @@ defaults:
 hydra:
   help:
     header: >-
-      Run experiments on a Coconut; checkpoint is small, gsm, a path or a hub id. experiment=all is the study's accuracy,
-      conflict, trace, lens, edit and slots. The engine adds swap, state, injection, depth, patch, probe, subspace and
-      look. prompts is a file of pairs, and data a file of problems.
+      Run experiments on a Coconut or a CODI; checkpoint is small, gsm, a path or a hub id, and base has the config and
+      tokenizer that a raw file lacks. experiment=all is the study's accuracy, conflict, trace, lens, edit and slots, and
+      reproduce sets its figures beside the published ones. The engine adds swap, state, injection, depth, patch, probe,
+      subspace and look. prompts is a file of pairs, and data a file of problems.

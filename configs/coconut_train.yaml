@@ -5,4 +5,4 @@ defaults:
 
 hydra:
   help:
-    header: Train a small Coconut on generated stories, or fine-tune the GPT-2 named by base on the problems in data.
+    header: Train a small Coconut on generated stories, or fine-tune the GPT-2, Llama or Qwen named by base on the problems in data.

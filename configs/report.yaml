@@ -18,8 +18,8 @@ analyses:
   rlt_study: rlt.studies.runner:analyse
   rlt_compare: rlt.comparison.report:analyse
   coconut_eval: coconut_eval.evaluation:analyse
-  coconut_eval_train: coconut_eval.training:analyse
-  coconut_eval_matched: coconut_eval.registers:analyse
+  coconut_eval_train: coconut_eval.training.run:analyse
+  coconut_eval_matched: coconut_eval.training.registers:analyse
   huginn_eval: rlt.mechanism.report:analyse
   huginn_eval_train: huginn_eval.training.run:analyse
   huginn_eval_matched: huginn_eval.training.comparison:analyse

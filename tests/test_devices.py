@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
-from huginn_eval.training.learner import DepthLearner, Registers
 from huginn_eval.settings import TrainSettings as HuginnSettings
+from huginn_eval.training.learner import DepthLearner, Registers
 from rlt import checkpoint
 from rlt.cli import compose
 from rlt.options import TrainSettings

@@ -26,7 +26,7 @@ COMMANDS = {
 PRELOAD = [
     "rlt.training.loop",
     "rlt.mechanism.programs.probing",
-    "coconut_eval.training",
+    "coconut_eval.training.run",
     "huginn_eval.training.run",
     "numba",
 ]

@@ -8,7 +8,7 @@ import torch
 import huginn_eval
 import rlt
 from coconut_eval import settings as coconut
-from coconut_eval.training import train as train_coconut
+from coconut_eval.training.run import train as train_coconut
 from huginn_eval import settings as huginn
 from huginn_eval.training.run import train as train_huginn
 from rlt import checkpoint

@@ -6,8 +6,8 @@ problems or by noise of the same length. Zeros would be further from anything th
 
 from dataclasses import dataclass
 
-from coconut_eval.interchange import replayed, slots_of
-from coconut_eval.materials import Materials
+from coconut_eval.study.interchange import replayed, slots_of
+from coconut_eval.study.materials import Materials
 from rlt.causal.controls import matched_noise
 from rlt.causal.rates import in_words, rate_table
 from rlt.engine.answers import same_answer

@@ -8,10 +8,10 @@ which the slots are replayed to write the answer.
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from coconut_eval.interchange import Outcome, PairRuns, check_reproduces, replayed, slot_site, slots_of
-from coconut_eval.materials import Materials
-from coconut_eval.pairs import conflict_pairs
+from coconut_eval.data.pairs import conflict_pairs
 from coconut_eval.settings import Channel
+from coconut_eval.study.interchange import Outcome, PairRuns, check_reproduces, replayed, slot_site, slots_of
+from coconut_eval.study.materials import Materials
 from rlt.causal.checks import worst_checks
 from rlt.causal.outcomes import NO_PAIRS, OUTCOMES, intervention_table
 from rlt.causal.rates import in_words

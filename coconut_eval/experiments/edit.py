@@ -14,12 +14,12 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from coconut_eval.data.pairs import StoryPair, conflict_pairs
 from coconut_eval.experiments.lens import Lenses, stability_section
-from coconut_eval.interchange import Outcome, check_reproduces, slot_site, slots_of
-from coconut_eval.loop import Slots
-from coconut_eval.materials import Materials
-from coconut_eval.pairs import StoryPair, conflict_pairs
+from coconut_eval.latent.loop import Slots
 from coconut_eval.stories import Split
+from coconut_eval.study.interchange import Outcome, check_reproduces, slot_site, slots_of
+from coconut_eval.study.materials import Materials
 from rlt.causal.checks import worst_checks
 from rlt.causal.controls import matched_noise
 from rlt.causal.outcomes import NO_PAIRS, difference_table, intervention_table

@@ -10,8 +10,9 @@ from typing import ClassVar
 import torch
 
 from coconut_eval import stories
-from coconut_eval.materials import Materials
+from coconut_eval.families.codi import projector_of
 from coconut_eval.settings import EvaluationSettings
+from coconut_eval.study.materials import Materials
 from rlt.causal.lenses import JacobianLens, Lens
 from rlt.causal.probes import fit_probe, shuffled
 from rlt.causal.rates import in_words, rate_table
@@ -64,7 +65,11 @@ def measure(materials: Materials, run: Run) -> Trials:
 
 def _read(materials: Materials, means: dict[str, Jacobians]) -> Trials:
     told = {split: materials.told(split) for split in stories.WORDINGS}
-    slots = {split: materials.slots([story.problem for story in part]) for split, part in told.items()}
+    problems = {split: [story.problem for story in part] for split, part in told.items()}
+    slots = {split: materials.slots(part) for split, part in problems.items()}
+    outputs = slots
+    if projector_of(materials.model.network) is not None:
+        outputs = {split: materials.slots(problems[split], before_projector=True) for split in SCORED}
     sums = {split: [story.values[0] for story in part] for split, part in told.items()}
     labels = torch.tensor([SUMS.index(total) for total in sums["calibration"]])
     direct = partial(materials.candidate_scores, SUMS)
@@ -74,8 +79,9 @@ def _read(materials: Materials, means: dict[str, Jacobians]) -> Trials:
         readouts["probe"] = fit_probe(fitted, labels, len(SUMS))
         readouts["shuffled_probe"] = fit_probe(fitted, shuffled(labels, materials.settings.seed), len(SUMS))
         for name, readout in readouts.items():
+            read = outputs if name == "direct" else slots
             for split, trial in SCORED.items():
-                choices = [SUMS[choice] for choice in readout(slots[split][:, slot]).argmax(-1).tolist()]
+                choices = [SUMS[choice] for choice in readout(read[split][:, slot]).argmax(-1).tolist()]
                 for problem, (total, choice) in enumerate(zip(sums[split], choices, strict=True)):
                     yield trial(name, slot + 1, problem, total, choice, choice == total)
 

@@ -17,10 +17,10 @@ from itertools import product
 import numpy as np
 
 from coconut_eval import stories
-from coconut_eval.interchange import Outcome, PairRuns, check_reproduces, slot_site, slots_of
-from coconut_eval.materials import Materials
-from coconut_eval.pairs import StoryPair, choose_pair
+from coconut_eval.data.pairs import StoryPair, choose_pair
 from coconut_eval.stories import ADDENDS, CHANGES, MULTIPLIERS, SUMS, Story
+from coconut_eval.study.interchange import Outcome, PairRuns, check_reproduces, slot_site, slots_of
+from coconut_eval.study.materials import Materials
 from rlt.causal.checks import worst_checks
 from rlt.causal.outcomes import intervention_table, subsets
 from rlt.causal.rates import in_words, rate, rate_table
@@ -115,8 +115,9 @@ def measure(materials: Materials, run: Run) -> Trials:
         recipient = materials.rollout([told[row].problem for row in rows])
         own = next(changed for _, last, changed in swaps(recipient, recipient) if last == 2)
         yield check_reproduces("swapping in a run's own slots changes nothing", own, recipient)
+        outputs = slots_of(recipient, before_projector=True)
         for step, (value, candidates) in enumerate(CANDIDATES.items()):
-            choices = materials.candidate_scores(candidates, slots_of(recipient)).argmax(-1).tolist()
+            choices = materials.candidate_scores(candidates, outputs).argmax(-1).tolist()
             for row, chosen in zip(rows, choices, strict=True):
                 for slot, choice in enumerate(chosen, 1):
                     yield Readable(value, slot, row, candidates[choice] == told[row].values[step])

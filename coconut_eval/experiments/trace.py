@@ -12,9 +12,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from coconut_eval.materials import Materials
-from coconut_eval.problems import NUMBER_IN_TEXT, Problem
-from coconut_eval.tokens import Vocabulary
+from coconut_eval.data.problems import NUMBER_IN_TEXT, Problem
+from coconut_eval.latent.tokens import Vocabulary
+from coconut_eval.study.materials import Materials
 from rlt.causal.rates import bootstrap
 from rlt.engine.answers import as_number
 from rlt.mechanism.bench import Trials, ranks
@@ -80,7 +80,8 @@ def measure(materials: Materials, run: Run) -> Trials:
 
     def batch(rows: list[int]) -> Trials:
         indices = [usable[row] for row in rows]
-        every = materials.looped.unembed(materials.slots([problems[index] for index in indices])).cpu()
+        outputs = materials.slots([problems[index] for index in indices], before_projector=True)
+        every = materials.looped.unembed(outputs).cpu()
         for index, logits in zip(indices, every, strict=True):
             for step, value in values[index].items():
                 wrong = wrong_values(problems[index], pools[step], generator(seed, "wrong", index, step))

@@ -4,7 +4,7 @@ import torch
 import coconut_eval
 from coconut_eval import stories
 from coconut_eval.settings import Architecture
-from coconut_eval.training import untrained
+from coconut_eval.training.run import untrained
 
 
 @pytest.fixture(scope="session")
@@ -36,3 +36,9 @@ def plain():
         return slots, gpt(inputs_embeds=torch.stack(inputs)[None]).last_hidden_state[0]
 
     return outputs
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Writing the report takes most of a tiny run's time, and has its own tests."""
+    monkeypatch.setattr("rlt.runs.run.export", lambda results: None)

@@ -8,15 +8,17 @@ import torch
 from torch.testing import assert_close
 
 import coconut_eval
-from coconut_eval import jacobians, loop, stories
+from coconut_eval import stories
+from coconut_eval.data.pairs import conflict_pairs
+from coconut_eval.data.problems import Problem
 from coconut_eval.evaluation import analyse
 from coconut_eval.experiments import accuracy, conflict, edit, slots, trace
 from coconut_eval.experiments.gate import gated
-from coconut_eval.interchange import slots_of
-from coconut_eval.materials import Materials
-from coconut_eval.pairs import conflict_pairs
-from coconut_eval.problems import Problem
+from coconut_eval.latent import loop
 from coconut_eval.settings import EvaluationSettings
+from coconut_eval.study import jacobians
+from coconut_eval.study.interchange import slots_of
+from coconut_eval.study.materials import Materials
 from rlt.runs.files import read_rows
 from rlt.runs.results import Report, Section, select
 from rlt.runs.run import Run
@@ -77,7 +79,7 @@ def test_edits_are_tested_where_validation_chose(whole):
 
 
 def test_an_edit_run_reuses_an_earlier_runs_lenses(whole, tmp_path, monkeypatch):
-    monkeypatch.delattr("coconut_eval.lens_fits.jacobians")
+    monkeypatch.delattr("coconut_eval.study.lens_fits.jacobians")
     again = run(tmp_path, "edit", **QUICK | {"lens": LENS | {"fits": [str(whole.folder)]}})
     assert again.tables["edits"] == whole.tables["edits"]
 

@@ -5,10 +5,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from coconut_eval import jacobians, lens_fits, matmul
+from coconut_eval.latent import matmul
+from coconut_eval.latent.tokens import END, START
 from coconut_eval.looped import LoopedCoconut, PaddedCoconut
 from coconut_eval.settings import LensSettings
-from coconut_eval.tokens import END, START
+from coconut_eval.study import jacobians, lens_fits
 from rlt.mechanism.bench import Bench
 from rlt.mechanism.jacobians import summed
 from rlt.runs.run import Run

@@ -3,6 +3,7 @@
 import json
 import shutil
 from fnmatch import fnmatch
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,9 +11,12 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from coconut_eval import load, sources, weights
-from coconut_eval.checkpoints import load_base, save
-from coconut_eval.tokens import END, END_OF_TEXT, LATENT, START
+from benchmarks.coconut_codi import as_released
+from coconut_eval import load
+from coconut_eval.families import gpt2
+from coconut_eval.latent.tokens import END, END_OF_TEXT, LATENT, START
+from coconut_eval.loading import sources
+from coconut_eval.loading.checkpoints import load_base, save
 
 WTE = "base_causallm.transformer.wte.weight"
 BIAS = "base_causallm.transformer.h.1.mlp.c_fc.bias"
@@ -21,7 +25,7 @@ BIAS = "base_causallm.transformer.h.1.mlp.c_fc.bias"
 @pytest.fixture(scope="module")
 def network():
     torch.manual_seed(0)
-    return weights.new_network(50260, 32, 8, 2, n_head=2)
+    return gpt2.new_network(50260, 32, 8, 2, n_head=2)
 
 
 @pytest.fixture
@@ -57,7 +61,11 @@ def hub(tmp_path, monkeypatch, gpt2_tokenizer):
         return tmp_path / "hub" / name
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    monkeypatch.setitem(weights.GPT2_HEADS, (8, 2), 2)
+    parts = SimpleNamespace(
+        open=lambda name, mode, block_size: (tmp_path / "hub" / name.replace("@main", "")).open(mode)
+    )
+    monkeypatch.setattr("huggingface_hub.HfFileSystem", lambda: parts)
+    monkeypatch.setitem(gpt2.HEADS, (8, 2), 2)
     (folder(sources.GPT2) / "tokenizer.json").write_text(gpt2_tokenizer)
     return folder
 
@@ -122,7 +130,7 @@ def test_latents_and_heads_are_never_guessed(hub, raw, network, monkeypatch):
     torch.save(raw, hub("someone/coconut") / "checkpoint_5")
     with pytest.raises(ValueError, match="Pass latents=N"):
         load("someone/coconut")
-    monkeypatch.delitem(weights.GPT2_HEADS, (8, 2))
+    monkeypatch.delitem(gpt2.HEADS, (8, 2))
     with pytest.raises(ValueError, match="Pass heads=N"):
         load("someone/coconut", latents=6)
     assert_is(load("someone/coconut", latents=6, heads=2), network, 6)
@@ -138,12 +146,12 @@ def test_latents_and_heads_are_never_guessed(hub, raw, network, monkeypatch):
         (lambda raw: raw | {"adapter.weight": torch.ones(2)}, "adapter.weight"),
         (lambda raw: raw | {BIAS: torch.ones(5)}, r"c_fc.bias has shape \[5\]"),
         (lambda raw: raw | {BIAS: raw[BIAS] * torch.nan}, "not finite"),
-        (lambda raw: raw | {"embedding.weight": raw[WTE] + 1}, "Coconut ties them"),
+        (lambda raw: raw | {"embedding.weight": raw[WTE] + 1}, "this model ties them"),
         (lambda raw: raw | {"prj.1.weight": torch.ones(2)}, "CODI"),
         (lambda raw: {f"codi.{key}": value for key, value in raw.items()}, "CODI"),
         (lambda raw: {key: value[:50257] for key, value in raw.items()}, "plain GPT-2 or a stage-0"),
-        (lambda raw: {key: value[:50259] for key, value in raw.items()}, "vocabulary of 50259"),
-        (lambda raw: {"model.embed_tokens.weight": raw[WTE]}, "not a GPT-2 Coconut"),
+        (lambda raw: {key: value[:50259] for key, value in raw.items()}, "vocabulary of 50256"),
+        (lambda raw: {"model.embed_tokens.weight": raw[WTE]}, "weights of a Llama or a Qwen"),
         (lambda raw: {"model": raw, "epoch": 3}, "not a state dict"),
     ],
 )
@@ -151,6 +159,32 @@ def test_look_alikes_are_refused_by_name(tmp_path, raw, spoil, message):
     torch.save(spoil(raw), tmp_path / "weights")
     with pytest.raises(ValueError, match=message):
         load(tmp_path / "weights", latents=6)
+
+
+def test_a_published_codi_knows_its_base_and_takes_only_the_small_files_of_that(hub, network, tmp_path):
+    torch.save(as_released(network), hub("zen-E/CODI-gpt2") / "pytorch_model.bin")
+    network.save_pretrained(hub(sources.GPT2))
+    model = load("zen-E/CODI-gpt2")
+    assert (model.latents, model.vocabulary[START], model.vocabulary[END]) == (6, 50258, 50259)
+    assert {path.suffix for path in (tmp_path / "cache" / sources.GPT2).iterdir()} == {".json"}
+    with pytest.raises(ValueError, match="is a CODI"):
+        load_base("zen-E/CODI-gpt2")
+
+
+@pytest.mark.parametrize(
+    ("extra", "config", "latents", "message"),
+    [
+        ({"adapter.weight": torch.ones(2)}, {}, 6, "adapter.weight"),
+        ({}, {"model_type": "mamba"}, 6, "mamba"),
+        ({}, {}, None, "Pass latents=N"),
+    ],
+)
+def test_a_hub_model_is_refused_before_its_download(hub, raw, tmp_path, extra, config, latents, message):
+    torch.save(raw | extra, hub("someone/coconut") / "pytorch_model.bin")
+    (hub("someone/coconut") / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        load("someone/coconut", latents=latents)
+    assert [path.name for path in (tmp_path / "cache/someone/coconut").iterdir()] == ["config.json"]
 
 
 def test_a_pickle_never_runs(tmp_path):

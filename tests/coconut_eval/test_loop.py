@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from coconut_eval import loop, model
-from coconut_eval.tokens import END
+from coconut_eval.latent import loop, model
+from coconut_eval.latent.tokens import END
 
 QUESTION = "Each box holds 4 red and 9 blue pens. Ann buys 8 boxes. How many pens does Ann have?"
 

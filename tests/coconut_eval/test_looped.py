@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from coconut_eval.latent.tokens import END, START
 from coconut_eval.looped import LoopedCoconut, PaddedCoconut
-from coconut_eval.tokens import END, START
 from rlt.engine.arms import Site, Write
 from rlt.engine.conformance import faults
 from rlt.engine.looped import BEFORE

@@ -3,9 +3,9 @@ from fractions import Fraction
 
 import pytest
 
-from coconut_eval.arithmetic import Calculation
-from coconut_eval.minimal_pairs import pairs_of, vary
-from coconut_eval.problems import Problem, read_problems
+from coconut_eval.data.arithmetic import Calculation
+from coconut_eval.data.minimal_pairs import pairs_of, vary
+from coconut_eval.data.problems import Problem, read_problems
 
 
 def varied(question, steps, answer, seed=0):

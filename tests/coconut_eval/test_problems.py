@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coconut_eval import problems, stories
-from coconut_eval.pairs import conflict_pairs, sum_pairs
-from coconut_eval.problems import read_problems
+from coconut_eval import stories
+from coconut_eval.data import problems
+from coconut_eval.data.pairs import conflict_pairs, sum_pairs
+from coconut_eval.data.problems import read_problems
 from rlt.engine.answers import as_number
 
 ROWS = [

@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 
 import coconut_eval
 from benchmarks.coconut_real_size import untrained_coconut
-from coconut_eval import loop
-from coconut_eval.model import Coconut
-from coconut_eval.tokens import END, LATENT
+from coconut_eval.latent import loop
+from coconut_eval.latent.model import Coconut
+from coconut_eval.latent.tokens import END, LATENT
 
 pytestmark = pytest.mark.slow
 

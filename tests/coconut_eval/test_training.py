@@ -5,12 +5,13 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import coconut_eval
-from coconut_eval import registers, stories, training
-from coconut_eval.curriculum import Curriculum, StagedData, StagedLearner
-from coconut_eval.model import _answer_in
-from coconut_eval.problems import Problem
+from coconut_eval import stories
+from coconut_eval.data.problems import Problem
+from coconut_eval.latent.tokens import END
 from coconut_eval.settings import MatchedSettings, TrainSettings
-from coconut_eval.tokens import END
+from coconut_eval.training import registers
+from coconut_eval.training import run as training
+from coconut_eval.training.curriculum import Curriculum, StagedData, StagedLearner
 from rlt.runs.results import select
 from rlt.settings import Recipe
 
@@ -200,5 +201,5 @@ def test_the_control_without_a_curriculum_trains(tmp_path):
 @pytest.mark.parametrize(
     ("text", "answer"), [("### Paris, France", "Paris, France"), ("=5 ### 1,250", "1250"), ("### C#", "C#"), ("7", "")]
 )
-def test_an_answer_is_read_as_it_was_taught(text, answer):
-    assert _answer_in(text) == answer
+def test_an_answer_is_read_as_it_was_taught(tiny, text, answer):
+    assert tiny.vocabulary.answer_in(text) == answer

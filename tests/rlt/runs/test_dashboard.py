@@ -10,7 +10,7 @@ from toolz import get_in
 
 import rlt
 from coconut_eval import settings as coconut_settings
-from coconut_eval import training as coconut_training
+from coconut_eval.training import run as coconut_training
 from huginn_eval import settings as huginn_settings
 from huginn_eval import training as huginn_training
 from rlt.runs import figures, saved_view

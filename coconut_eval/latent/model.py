@@ -1,18 +1,18 @@
-"""A Coconut as users hold it: questions in, answers and feedback vectors out."""
+"""A Coconut or a CODI as users hold it: questions in, answers and feedback vectors out."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from transformers import GPT2LMHeadModel
 
-from coconut_eval import loop
-from coconut_eval.problems import Problem
-from coconut_eval.tokens import ANSWER_MARK, END, END_OF_TEXT, Vocabulary
-from rlt.engine.answers import as_number
+from coconut_eval.data.problems import Problem
+from coconut_eval.families import base_of
+from coconut_eval.families.base import Network
+from coconut_eval.latent import loop
+from coconut_eval.latent.tokens import END, Vocabulary
 from rlt.runs import live
 from rlt.runs.weights import fingerprint
 
@@ -23,7 +23,7 @@ MAX_BATCH = 256
 class Reply(NamedTuple):
     """What a Coconut wrote after its latents."""
 
-    answer: str  # what follows the last `###`, a number without its commas; empty if no `#` was written
+    answer: str  # by its family's rule; empty if there is none
     token_ids: list[int]  # generated, without the end-of-text token
     finished: bool  # False if `max_new_tokens` ran out first
 
@@ -39,9 +39,9 @@ class Solution(NamedTuple):
 
 @dataclass(frozen=True)
 class Coconut:
-    """GPT-2 weights, their vocabulary and the number of latents that they run with."""
+    """A language model, its vocabulary and the number of latents that it runs with. A CODI's has a projector."""
 
-    network: GPT2LMHeadModel
+    network: Network
     vocabulary: Vocabulary
     latents: int
     blind_share: float = 0.0  # of its training, if we trained it: see `Curriculum`
@@ -49,6 +49,10 @@ class Coconut:
     def fingerprint(self) -> str:
         """The hash that names these weights."""
         return fingerprint(dict(self.network.named_parameters()))
+
+    def architecture(self) -> dict[str, Any]:
+        """What the weights leave open about the arithmetic."""
+        return base_of(self.network).architecture(self.network)
 
     def code(self) -> list[object]:
         """The code in memory that a run of this model depends on."""
@@ -73,7 +77,7 @@ class Coconut:
         """Token ids up to the latents. Refuses a question that leaves no room for latents and answer."""
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
-        positions = self.network.config.n_positions
+        positions = self.network.config.max_position_embeddings
         prompts = [self.vocabulary.prompt(problem.question, problem.origin) for problem in problems]
         for problem, prompt in zip(problems, prompts, strict=True):
             if len(prompt) + self.latents + max_new_tokens > positions:
@@ -86,37 +90,35 @@ class Coconut:
     def batches(self, prompts: Sequence[Sequence[int]], copies: int = 1) -> Iterator[list[int]]:
         """Indices of prompts of like length, so many that `copies` of their cache fit the memory budget."""
         config = self.network.config
-        budget = BATCH_CACHE_BYTES // (copies * 2 * config.n_layer * config.n_embd * self.network.dtype.itemsize)
+        position_bytes = 2 * config.num_hidden_layers * config.hidden_size * self.network.dtype.itemsize
+        budget = BATCH_CACHE_BYTES // (copies * position_bytes)
         order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
         while order:
             size = max(1, min(MAX_BATCH, budget // len(prompts[order[0]])))
             yield order[:size]
             order = order[size:]
 
+    def logits(self, outputs: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows vocab"]:
+        """Of the tokens that it may write."""
+        return loop.unembed(self.network, outputs)[..., : self.vocabulary.writable]
+
     def reply(self, state: loop.State, max_new_tokens: int) -> list[Reply]:
         """Close the latents that `state` has taken in, and decode greedily."""
-        stop = self.vocabulary[END_OF_TEXT]
+        stop = self.vocabulary.stop
         token = torch.full_like(state.position, self.vocabulary[END])
         finished = torch.zeros_like(token, dtype=torch.bool)
         written: list[Tensor] = []
         while len(written) < max_new_tokens and not finished.all():
-            state, _ = loop.advance(self.network, state, self.network.transformer.wte(token[:, None]))
-            token = loop.unembed(self.network, state.output).max(-1).indices
+            state, _ = loop.advance(self.network, state, loop.inputs_of(self.network, token[:, None]))
+            token = self.logits(state.output).max(-1).indices
             finished |= token == stop
             written.append(token)
         rows = list(map(tuple, torch.stack(written, 1).tolist()))
         replies = {}
         for ids in set(rows):  # many rows of a batch write the same
             kept = list(ids[: ids.index(stop)] if stop in ids else ids)
-            replies[ids] = Reply(_answer_in(self.vocabulary.decode(kept)), kept, stop in ids)
+            replies[ids] = Reply(self.vocabulary.answer_in(self.vocabulary.decode(kept)), kept, stop in ids)
         return [replies[ids] for ids in rows]
-
-
-def _answer_in(text: str) -> str:
-    _, mark, answer = text.rpartition(ANSWER_MARK if ANSWER_MARK in text else "#")
-    if not mark:
-        return ""
-    return (answer.replace(",", "") if as_number(answer) else answer).strip()
 
 
 def blind_caveat(share: float) -> str:

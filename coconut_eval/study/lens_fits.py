@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from coconut_eval.jacobians import jacobians
+from coconut_eval.latent.model import Coconut
 from coconut_eval.looped import PaddedCoconut
-from coconut_eval.model import Coconut
 from coconut_eval.settings import LensSettings
+from coconut_eval.study.jacobians import jacobians
 from rlt.causal.lenses import LensFit, disagreement
 from rlt.mechanism.jacobians import Jacobians
 from rlt.runs.files import Row
@@ -40,7 +40,7 @@ def lens_file(folder: Path, name: str, half: str) -> Path:
 
 def merged_halves(model: Coconut, name: str, weights: str, recipe: str, folders: Iterable[str]) -> list[LensFit]:
     """What earlier runs have fitted of this lens; with no folders, two empty fits."""
-    width = model.network.config.n_embd
+    width = model.network.config.hidden_size
     halves = [LensFit(torch.zeros(model.latents, width, width), (), weights, recipe)] * 2
     for folder in folders:
         for index, half in enumerate(HALVES):

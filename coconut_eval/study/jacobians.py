@@ -11,8 +11,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from coconut_eval.interchange import slot_site, slots_of
 from coconut_eval.looped import PaddedCoconut
+from coconut_eval.study.interchange import slot_site, slots_of
 from rlt.causal.checks import check, check_same
 from rlt.engine.arms import Write
 from rlt.engine.rollouts import Rollout, run_arm

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import combinations
 
-from coconut_eval.arithmetic import Calculation, exact, parse_step
-from coconut_eval.implied import PERCENT, implied_numbers, percentages
-from coconut_eval.problems import NUMBER_IN_TEXT, Problem
+from coconut_eval.data.arithmetic import Calculation, exact, parse_step
+from coconut_eval.data.implied import PERCENT, implied_numbers, percentages
+from coconut_eval.data.problems import NUMBER_IN_TEXT, Problem
 from rlt.engine.answers import as_number
 from rlt.engine.pairs import Pair, assign_groups, assign_splits
 from rlt.runs.files import Row

@@ -13,15 +13,15 @@ from functools import partial
 
 import torch
 
-from coconut_eval import checkpoints
-from coconut_eval.curriculum import Curriculum, require_room_to_teach, teach
-from coconut_eval.interchange import Outcome, PairRuns, check_reproduces
+from coconut_eval.data.pairs import ProblemPair
+from coconut_eval.data.problems import Problem
+from coconut_eval.latent.model import Coconut
+from coconut_eval.loading import checkpoints
 from coconut_eval.looped import LoopedCoconut
-from coconut_eval.model import Coconut
-from coconut_eval.pairs import ProblemPair
-from coconut_eval.problems import Problem
 from coconut_eval.settings import Architecture, MatchedSettings
-from coconut_eval.training import history_section, untrained
+from coconut_eval.study.interchange import Outcome, PairRuns, check_reproduces
+from coconut_eval.training.curriculum import Curriculum, require_room_to_teach, teach
+from coconut_eval.training.run import history_section, untrained
 from rlt.causal.outcomes import intervention_table
 from rlt.causal.rates import in_words, rate
 from rlt.engine.arms import Site, Write

@@ -1,4 +1,4 @@
-"""A training run: a small Coconut from scratch on stories, or a GPT-2 fine-tuned on a file of problems."""
+"""A training run: a small Coconut from scratch on stories, or a language model fine-tuned on a file."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -6,13 +6,14 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from coconut_eval import checkpoints, stories
-from coconut_eval.curriculum import Curriculum, require_room_to_teach, teach
-from coconut_eval.model import Coconut, blind_caveat
-from coconut_eval.problems import Problem, distinct, read_problems
+from coconut_eval import stories
+from coconut_eval.data.problems import Problem, distinct, read_problems
+from coconut_eval.families.gpt2 import new_network
+from coconut_eval.latent.model import Coconut, blind_caveat
+from coconut_eval.latent.tokens import word_vocabulary
+from coconut_eval.loading import checkpoints
 from coconut_eval.settings import Architecture, TrainSettings
-from coconut_eval.tokens import word_vocabulary
-from coconut_eval.weights import new_network
+from coconut_eval.training.curriculum import Curriculum, require_room_to_teach, teach
 from rlt.causal.rates import in_words, rate
 from rlt.engine.answers import same_answer
 from rlt.runs import figures
@@ -43,7 +44,7 @@ def train(settings: TrainSettings) -> Results:
     hashes = {"data": digest([(one.question, one.steps, one.answer) for one in (*problems, *held_out)])}
     if settings.base:
         model = Coconut(*checkpoints.load_base(settings.base), settings.latents)
-        hashes["base"] = model.fingerprint()
+        hashes |= {"base": model.fingerprint(), "architecture": digest(model.architecture())}
     else:
         parameters = BLOCK_MATRICES * settings.model.layers * settings.model.width**2
         require_room_to_train(parameters, 0, settings.processes, settings.device)  # before they are drawn

@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+from rlt.engine.answers import as_number
 
 START, END, LATENT = LATENT_TOKENS = ("<|start-latent|>", "<|end-latent|>", "<|latent|>")
 END_OF_TEXT = "<|endoftext|>"
@@ -13,14 +17,19 @@ UNKNOWN = "<|unknown|>"
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A tokenizer that has Coconut's three tokens. It refuses what it cannot spell."""
+    """A tokenizer with Coconut's three tokens and its forms of question and answer. It refuses what it cannot spell."""
+
+    FAMILY: ClassVar[str] = "Coconut"
+    ADDED: ClassVar[tuple[str, ...]] = LATENT_TOKENS  # to a base's tokens, in the original code's order
+    MARK: ClassVar[str] = ANSWER_MARK  # after which comes the answer
 
     tokenizer: Tokenizer
+    end_of_text: str = END_OF_TEXT
 
     def __post_init__(self) -> None:
-        for token in (*LATENT_TOKENS, END_OF_TEXT):
+        for token in (*self.ADDED, self.end_of_text):
             if self.tokenizer.token_to_id(token) is None:
-                raise ValueError(f"The checkpoint's tokenizer has no {token}, so it is not a Coconut's.")
+                raise ValueError(f"The checkpoint's tokenizer has no {token}, so it is not a {self.FAMILY}'s.")
         # A saved tokenizer keeps its last call's settings, and would cut or pad questions in silence.
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
@@ -31,12 +40,33 @@ class Vocabulary:
         return found
 
     @property
+    def stop(self) -> int:
+        return self[self.end_of_text]
+
+    @property
+    def writable(self) -> int | None:
+        """Decoding chooses among the ids below this; None for all."""
+        return None
+
+    @property
     def unknown(self) -> int | None:
         """None for GPT-2's tokenizer, which can spell anything."""
         return self.tokenizer.token_to_id(UNKNOWN)
 
+    @cached_property
+    def _controls(self) -> tuple[str, ...]:
+        return (*self.ADDED, self.end_of_text, *(self.decode([token]) for token in self._opening))
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """What the tokenizer puts before any text, as Llama's does."""
+        probe = self.tokenizer.encode(self.MARK)
+        if probe.special_tokens_mask[-1]:
+            raise ValueError("The tokenizer appends a token to every text, which is not implemented.")
+        return probe.ids[: probe.special_tokens_mask.index(0)]
+
     def encode(self, text: str, origin: str = "the text") -> list[int]:
-        for token in (*LATENT_TOKENS, END_OF_TEXT):
+        for token in self._controls:
             if token in text:
                 raise ValueError(f"{origin}: {token} is a control token and cannot stand in a problem.")
         encoding = self.tokenizer.encode(text, add_special_tokens=False)
@@ -56,7 +86,21 @@ class Vocabulary:
         """What stands before the latents."""
         if not question.strip():
             raise ValueError(f"{origin}: the question is empty.")
-        return [*self.encode(question + "\n", origin), self[START]]
+        return [*self._opening, *self.encode(self.as_asked(question), origin), self[START]]
+
+    def as_asked(self, question: str) -> str:
+        return question + "\n"
+
+    def answer_in(self, text: str) -> str:
+        """What follows the last `###`, a number without its commas; empty if no `#` was written."""
+        _, mark, answer = text.rpartition(self.MARK if self.MARK in text else "#")
+        if not mark:
+            return ""
+        return (answer.replace(",", "") if as_number(answer) else answer).strip()
+
+    def marked(self, answer: str, origin: str = "the answer") -> list[int]:
+        """The mark and an answer, as the model writes them."""
+        return self.encode(f"{self.MARK} {answer}", origin)
 
     def spellings(self, number: str) -> tuple[int, int] | None:
         """A number's bare token (a step's result) and its spaced one (an answer); None if the first is split.

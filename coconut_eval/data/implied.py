@@ -3,8 +3,8 @@
 import re
 from fractions import Fraction
 
-from coconut_eval.arithmetic import exact
-from coconut_eval.problems import NUMBER_IN_TEXT
+from coconut_eval.data.arithmetic import exact
+from coconut_eval.data.problems import NUMBER_IN_TEXT
 
 PERCENT = r"\s?(?:%|per\s?cent)"
 SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"

@@ -1,14 +1,15 @@
-"""The Coconut loop: pure steps over the weights of transformers' GPT-2, with the caches as explicit state.
+"""The Coconut loop: pure steps over one of transformers' language models, with the caches as explicit state.
 
-`read` takes a question up to `<|start-latent|>`, and its output is slot 1. `think` feeds each slot back as
+`read` takes a question up to `<|start-latent|>`, and its output makes slot 1. `think` feeds each slot back as
 the next position's input. `advance` appends any inputs, and so also writes the answer. Training and solving
 run these three, and so does the engine, through `looped`.
 
-They do GPT-2's arithmetic themselves, which spares them padding and copies of the question's cache. A network
-with a hook or a changed module is run through its own modules instead.
+They do GPT-2's arithmetic themselves, which spares them padding and copies of the question's cache. Any other base,
+and a GPT-2 with a hook or a changed module, is run through its own modules instead.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any, NamedTuple, cast
 
@@ -16,11 +17,15 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
-from transformers import DynamicCache, GPT2LMHeadModel
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import DynamicCache
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
-from coconut_eval.matmul import multiply
-from coconut_eval.stock import is_stock
+from coconut_eval.families import base_of
+from coconut_eval.families.base import Network
+from coconut_eval.families.codi import projector_of
+from coconut_eval.latent.matmul import multiply
+from coconut_eval.latent.stock import is_stock
 
 Slots = Float[Tensor, "batch latents width"]
 
@@ -42,15 +47,15 @@ class Question(NamedTuple):
 class State(NamedTuple):
     """All that the model carries from one position to the next."""
 
-    output: Float[Tensor, "batch width"]  # after the final LayerNorm: the next slot, or what is unembedded
+    output: Float[Tensor, "batch width"]  # after the final norm: what makes the next slot, or is unembedded
     question: Question
     later: tuple[KeyValues, ...]  # for each layer, the positions after the question
     position: Int[Tensor, " batch"]  # of the next input
 
 
-def read(network: GPT2LMHeadModel, prompts: Sequence[Sequence[int]]) -> State:
+def read(network: Network, prompts: Sequence[Sequence[int]]) -> State:
     """Run prompts of any lengths. Only attention sees padding: the matrix products get real tokens alone."""
-    gpt, device = network.transformer, network.device
+    device = network.device
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
     real = torch.arange(max(map(len, prompts)), device=device) < lengths[:, None]
     row, position = real.nonzero(as_tuple=True)
@@ -62,8 +67,9 @@ def read(network: GPT2LMHeadModel, prompts: Sequence[Sequence[int]]) -> State:
 
     tokens = torch.tensor(list(chain.from_iterable(prompts)), device=device)
     if not is_stock(network, "transformer"):
-        outputs, caches = _call_modules(network, gpt.wte(tokens[padded].view(real.shape)))
+        outputs, caches = _call_modules(network, inputs_of(network, tokens[padded].view(real.shape)))
         return _after_question(outputs.flatten(0, 1)[packed[last]], caches, padding, lengths)
+    gpt = network.transformer
     hidden = gpt.wte(tokens) + gpt.wpe(position)
     layers = []
     for block in _blocks(network):
@@ -83,16 +89,16 @@ def read(network: GPT2LMHeadModel, prompts: Sequence[Sequence[int]]) -> State:
 
 
 def advance(
-    network: GPT2LMHeadModel, state: State, inputs: Float[Tensor, "batch time width"]
+    network: Network, state: State, inputs: Float[Tensor, "batch time width"]
 ) -> tuple[State, Float[Tensor, "batch time width"]]:
     """Append input vectors; gives the new state and the output at each of them."""
-    gpt = network.transformer
     batch, time, _ = inputs.shape
     positions = state.position[:, None] + torch.arange(time, device=inputs.device)
     seen = state.later[0].keys.shape[2]
     future = inputs.new_full((time, seen + time), -torch.inf).triu(seen + 1)
     if not is_stock(network, "transformer"):
         return _advance_by_modules(network, state, inputs, positions, future)
+    gpt = network.transformer
     hidden = (inputs + gpt.wpe(positions)).flatten(0, 1)
     later = []
     for block, question, past in zip(_blocks(network), state.question.layers, state.later, strict=True):
@@ -112,22 +118,32 @@ def advance(
     return State(outputs[:, -1], state.question, tuple(later), state.position + time), outputs
 
 
-def think(network: GPT2LMHeadModel, state: State, latents: int) -> tuple[State, Slots]:
+def think(network: Network, state: State, latents: int) -> tuple[State, Slots]:
     """Feed back so many slots; gives the state after them and the vectors that were fed back."""
     slots = [state.output[:, None][:, :0]]
     for _ in range(latents):
-        slots.append(state.output[:, None])
+        slots.append(slot_from(network, state.output)[:, None])
         state, _ = advance(network, state, slots[-1])
     return state, torch.cat(slots, 1)
 
 
-def embed(network: GPT2LMHeadModel, tokens: Sequence[int], batch: int) -> Float[Tensor, "batch time width"]:
+def slot_from(network: Network, output: Float[Tensor, "batch width"]) -> Float[Tensor, "batch width"]:
+    """The vector that is fed back: the output itself, or what CODI's projector makes of it."""
+    projector = projector_of(network)
+    return output if projector is None else projector(output)
+
+
+def inputs_of(network: Network, tokens: Int[Tensor, "batch time"]) -> Float[Tensor, "batch time width"]:
+    return network.get_input_embeddings()(tokens)
+
+
+def embed(network: Network, tokens: Sequence[int], batch: int) -> Float[Tensor, "batch time width"]:
     """The same tokens as inputs for each row of a batch."""
-    return network.transformer.wte(torch.tensor(tokens, dtype=torch.long, device=network.device).expand(batch, -1))
+    return inputs_of(network, torch.tensor(tokens, dtype=torch.long, device=network.device).expand(batch, -1))
 
 
-def unembed(network: GPT2LMHeadModel, outputs: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows vocab"]:
-    """Logits. Outputs and slots are already normalised, so there is no second LayerNorm."""
+def unembed(network: Network, outputs: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows vocab"]:
+    """Logits. Outputs are already normalised, so there is no second norm."""
     head = network.lm_head
     return multiply(outputs, head.weight.T, head.bias) if is_stock(network, "lm_head") else head(outputs)
 
@@ -143,7 +159,7 @@ def _after_question(output: Tensor, layers: Sequence[KeyValues], padding: Tensor
 
 
 def _advance_by_modules(
-    network: GPT2LMHeadModel, state: State, inputs: Tensor, positions: Tensor, future: Tensor
+    network: Network, state: State, inputs: Tensor, positions: Tensor, future: Tensor
 ) -> tuple[State, Tensor]:
     batch, time, _ = inputs.shape
     padding = state.question.padding
@@ -152,24 +168,31 @@ def _advance_by_modules(
         KeyValues(torch.cat([question.keys, later.keys], 2), torch.cat([question.values, later.values], 2))
         for question, later in zip(state.question.layers, state.later, strict=True)
     ]
-    outputs, caches = _call_modules(network, inputs, past, attention_mask=mask, position_ids=positions)
+    # Torch cannot batch the backward pass of its fused attention, as the rows of a Jacobian need.
+    with sdpa_kernel(SDPBackend.MATH) if torch.is_grad_enabled() else nullcontext():
+        outputs, caches = _call_modules(network, inputs, past, mask, positions)
     asked = padding.shape[-1]
-    later = tuple(KeyValues(keys[:, :, asked:], values[:, :, asked:]) for keys, values in caches)
+    # Views would keep a copy of the question's cache alive in every state.
+    later = tuple(KeyValues(keys[:, :, asked:].clone(), values[:, :, asked:].clone()) for keys, values in caches)
     return State(outputs[:, -1], state.question, later, state.position + time), outputs
 
 
 def _call_modules(
-    network: GPT2LMHeadModel, inputs: Tensor, past: Sequence[KeyValues] = (), **options: Tensor
+    network: Network,
+    inputs: Tensor,
+    past: Sequence[KeyValues] = (),
+    mask: Tensor | None = None,
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, list[KeyValues]]:
     """Transformers' own forward pass: the outputs, and each layer's cache with these inputs in it."""
     cache: Any = DynamicCache()
     for layer, (keys, values) in enumerate(past):
         cache.update(keys, values, layer)
-    outputs = network.transformer(None, cache, inputs_embeds=inputs, use_cache=True, **options).last_hidden_state
+    outputs = base_of(network).forward(network, inputs, cache, mask, positions)
     return outputs, [KeyValues(layer.keys, layer.values) for layer in cache.layers]
 
 
-def _blocks(network: GPT2LMHeadModel) -> Sequence[GPT2Block]:
+def _blocks(network: Network) -> Sequence[GPT2Block]:
     return cast(Sequence[GPT2Block], network.transformer.h)
 
 

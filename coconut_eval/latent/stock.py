@@ -5,7 +5,7 @@ from transformers.activations import NewGELUActivation
 from transformers.integrations import sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gpt2 import modeling_gpt2
-from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Attention, GPT2Block, GPT2Model
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Attention, GPT2Block, GPT2LMHeadModel, GPT2Model
 from transformers.pytorch_utils import Conv1D
 
 from rlt import backend
@@ -27,7 +27,7 @@ STOCK: dict[str, type[nn.Module]] = {
 
 def is_stock(network: nn.Module, part: str) -> bool:
     """Whether `transformer` or `lm_head` may take the quick way. If not, its own modules have to be called."""
-    if backend.is_plain():
+    if backend.is_plain() or not isinstance(network, GPT2LMHeadModel):
         return False
     try:
         backend.require_ordinary_torch()

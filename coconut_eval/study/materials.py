@@ -10,15 +10,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from tqdm import tqdm
 
-from coconut_eval import lens_fits, loop, minimal_pairs, stories
-from coconut_eval.interchange import PairRuns, slots_of
-from coconut_eval.jacobians import check_jacobians
+from coconut_eval import stories
+from coconut_eval.data import minimal_pairs
+from coconut_eval.data.pairs import ProblemPair, sum_pairs
+from coconut_eval.data.problems import Problem, distinct, read_problems
+from coconut_eval.latent import loop
+from coconut_eval.latent.model import Coconut
 from coconut_eval.looped import PaddedCoconut
-from coconut_eval.model import Coconut
-from coconut_eval.pairs import ProblemPair, sum_pairs
-from coconut_eval.problems import Problem, distinct, read_problems
 from coconut_eval.settings import MAX_PROBLEMS, EvaluationSettings
-from coconut_eval.tokens import ANSWER_MARK
+from coconut_eval.study import lens_fits
+from coconut_eval.study.interchange import PairRuns, slots_of
+from coconut_eval.study.jacobians import check_jacobians
 from rlt.causal.checks import check_disjoint
 from rlt.causal.lenses import LensFit
 from rlt.data.pair_files import read_pairs
@@ -161,7 +163,7 @@ class Materials:
         """Refuse a pair that the model cannot read, or whose answers it could not write whole."""
         for problem in (problem for pair in pairs for problem in (pair.recipient, pair.donor)):
             self.prompts([problem])
-            needed = len(self.model.vocabulary.encode(f"{ANSWER_MARK} {plainest(problem.answer)}", problem.origin))
+            needed = len(self.model.vocabulary.marked(plainest(problem.answer), problem.origin))
             if needed > self.settings.max_new_tokens:
                 raise ValueError(f"{problem.origin}: its answer needs max_new_tokens={needed} or more.")
 
@@ -172,12 +174,12 @@ class Materials:
         recipients, donors = [pair.recipient for pair in pairs], [pair.donor for pair in pairs]
         return PairRuns(pairs, self.rollout(recipients), self.rollout(donors))
 
-    def slots(self, problems: Sequence[Problem]) -> loop.Slots:
+    def slots(self, problems: Sequence[Problem], before_projector: bool = False) -> loop.Slots:
         """The clean feedback vectors, with no answer decoded."""
         network, prompts = self.model.network, self.prompts(problems)
-        slots = torch.empty(len(prompts), self.model.latents, network.config.n_embd, device=network.device)
+        slots = torch.empty(len(prompts), self.model.latents, network.config.hidden_size, device=network.device)
         for rows in self.model.batches(prompts):
-            slots[rows] = slots_of(self.looped.rollout([prompts[row] for row in rows]))
+            slots[rows] = slots_of(self.looped.rollout([prompts[row] for row in rows]), before_projector)
         return slots
 
     def in_batches(
@@ -187,11 +189,14 @@ class Materials:
         batches = tqdm(list(self.model.batches(self.prompts(problems), copies)), name, delay=5, mininterval=5)
         return [row for at, rows in enumerate(batches) for row in run.stage(f"{name}-{at}", partial(measure, rows))]
 
+    def first_split(self, values: Iterable[int]) -> int | None:
+        """The first of these numbers that is not a single token, and so cannot be unembedded."""
+        return next((value for value in values if not self.model.vocabulary.spellings(str(value))), None)
+
     def spellings(self, values: Sequence[int]) -> Int[Tensor, "values 2"]:
         """The bare and the spaced token of each number."""
         found = [self.model.vocabulary.spellings(str(value)) for value in values]
-        if None in found:
-            raise ValueError(f"This model has no single token for {values[found.index(None)]}, so it cannot be read.")
+        assert None not in found
         return torch.tensor(found, device=self.model.network.device)
 
     def candidate_scores(

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from coconut_eval import stories
-from coconut_eval.problems import Problem
+from coconut_eval.data.problems import Problem
 from coconut_eval.stories import Split, Story
 from rlt.engine.pairs import Pair, assign_groups
 from rlt.runs.provenance import digest

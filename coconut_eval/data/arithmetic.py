@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-from coconut_eval.problems import NUMBER_IN_TEXT
+from coconut_eval.data.problems import NUMBER_IN_TEXT
 
 OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 SIGNS = {ast.UAdd: 1, ast.USub: -1}

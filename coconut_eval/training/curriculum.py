@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
-from transformers import GPT2LMHeadModel
 
-from coconut_eval import loop
-from coconut_eval.model import Coconut
-from coconut_eval.problems import Problem
-from coconut_eval.tokens import ANSWER_MARK, END, END_OF_TEXT, Vocabulary
+from coconut_eval.data.problems import Problem
+from coconut_eval.families.base import Network
+from coconut_eval.latent import loop
+from coconut_eval.latent.model import Coconut
+from coconut_eval.latent.tokens import ANSWER_MARK, END, Vocabulary
 from rlt.runs.files import Row
 from rlt.runs.memory import require_room_to_train
 from rlt.runs.run import Run
@@ -60,7 +60,7 @@ class Curriculum:
             f"{ANSWER_MARK} {problem.answer}",
         ]
         written = [token for piece in pieces for token in vocabulary.encode(piece, problem.origin)]
-        return [vocabulary[END], *written, vocabulary[END_OF_TEXT]]
+        return [vocabulary[END], *written, vocabulary.stop]
 
     def require_fit(self, model: Coconut, problems: Sequence[Problem]) -> None:
         """Refuse, before training starts, a problem that might not fit the model at some stage."""
@@ -104,9 +104,9 @@ class StagedData(StepData):
 class StagedLearner(Learner):
     """Next-token loss on what follows `<|end-latent|>`, with gradients through every latent."""
 
-    model: GPT2LMHeadModel
+    model: Network
 
-    def __init__(self, network: GPT2LMHeadModel, recipe: Recipe, curriculum: Curriculum) -> None:
+    def __init__(self, network: Network, recipe: Recipe, curriculum: Curriculum) -> None:
         super().__init__(network, recipe, sum(curriculum.stage_steps))
         self.curriculum = curriculum
         self.exact: list[bool] = []
@@ -123,7 +123,7 @@ class StagedLearner(Learner):
         state, _ = loop.think(self.model, state, stage * self.curriculum.latents_per_step)
         padding = state.question.padding.masked_fill(blind[:, None, None, None], -torch.inf)
         state = state._replace(question=state.question._replace(padding=padding))
-        _, outputs = loop.advance(self.model, state, self.model.transformer.wte(texts[:, :-1].clamp(min=0)))
+        _, outputs = loop.advance(self.model, state, loop.inputs_of(self.model, texts[:, :-1].clamp(min=0)))
         targets = texts[:, 1:]
         real = targets != PAD
         logits = loop.unembed(self.model, outputs[real])
@@ -157,7 +157,7 @@ def require_room_to_teach(
     config, sample = model.network.config, problems[:SAMPLED_PROBLEMS]
     read = fmean(len(model.vocabulary.prompt(one.question, one.origin)) for one in sample)
     written = fmean(len(curriculum.continuation(model.vocabulary, one, 0)) for one in sample)
-    layers = (read + model.latents + written) * config.n_layer * BLOCK_WIDTHS * config.n_embd
+    layers = (read + model.latents + written) * config.num_hidden_layers * BLOCK_WIDTHS * config.hidden_size
     activations = recipe.batch_size * (layers + written * LOGIT_COPIES * config.vocab_size)
     require_room_to_train(model.network.num_parameters(), activations, recipe.processes, device)
 

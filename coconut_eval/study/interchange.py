@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from coconut_eval.loop import Slots
-from coconut_eval.pairs import ProblemPair
+from coconut_eval.data.pairs import ProblemPair
+from coconut_eval.latent.loop import Slots
 from rlt.causal.checks import check_same
 from rlt.engine.answers import same_answer, whose
 from rlt.engine.arms import Site, Write
@@ -20,9 +20,10 @@ def slot_site(slot: int) -> Site:
     return Site("feedback", slot - 1)
 
 
-def slots_of(run: Rollout) -> Slots:
-    """The vectors that a run feeds back."""
-    return torch.stack([run.state(step).feedback for step in range(run.steps)], 1)
+def slots_of(run: Rollout, before_projector: bool = False) -> Slots:
+    """The vectors that a run feeds back; or the outputs that they were made from, which in a Coconut are the same."""
+    states = [run.state(step) for step in range(run.steps)]
+    return torch.stack([state.output if before_projector else state.feedback for state in states], 1)
 
 
 def replayed(run: Rollout, slots: Slots) -> Rollout:

@@ -1,0 +1,1 @@
+"""Problems from files, and the pairs that are made of them."""

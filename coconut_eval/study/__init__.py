@@ -1,0 +1,1 @@
+"""What the study's experiments share, and its published figures."""

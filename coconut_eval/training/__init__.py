@@ -1,0 +1,1 @@
+"""Coconut's curriculum, and the two commands that train with it."""
