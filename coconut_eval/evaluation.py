@@ -104,7 +104,7 @@ def _run_engine(materials: Materials, options: Options, about: list[Trial], hash
     pairs = [] if settings.experiment == "look" and not settings.lens.jacobian else materials.pairs
     materials.require_room(map(ProblemPair.of, thin_out(pairs, settings.pairs)))
     models = {Path(settings.checkpoint).absolute().name: LoopedCoconut(model, settings.max_new_tokens)}
-    hashes, held = {**hashes, "latents": digest(model.latents)}, model.code()
+    hashes, held = {**hashes, "weights": materials.weights, "latents": digest(model.latents)}, model.code()
     return suite.run_suite(
         COMMAND, settings, options, models, pairs, hashes=hashes, held=held, about=about, analysis=analyse
     )

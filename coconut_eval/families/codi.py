@@ -9,6 +9,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -45,12 +46,23 @@ class CodiVocabulary(Vocabulary):
         return numbers[-1] if numbers else text.partition(self.MARK)[2].strip()
 
 
+class Adapter(NamedTuple):
+    """LoRA's (alpha / rank) B A, laid out as its weight is."""
+
+    left: Tensor
+    right: Tensor
+    scale: float
+
+    def add_to(self, weight: Tensor) -> None:
+        weight.addmm_(self.left.to(weight), self.right.to(weight), alpha=self.scale)
+
+
 def is_codi(keys: Collection[str]) -> bool:
     return any(key.startswith(("codi.", "prj.", "projector.")) for key in keys)
 
 
-def merge(tensors: dict[str, Tensor], alpha: float | None, name: str) -> None:
-    """Turn the released tensors into the base's own, beside the projector's. In place, to hold no second copy."""
+def take_adapters(tensors: dict[str, Tensor], alpha: float | None, name: str) -> dict[str, Adapter]:
+    """By their weights' keys. What is left in `tensors` is the base, under its own keys, and the projector."""
     for key in list(tensors):
         if _TRAINING_ONLY.match(key):
             del tensors[key]
@@ -59,34 +71,35 @@ def merge(tensors: dict[str, Tensor], alpha: float | None, name: str) -> None:
                 f"{name} looks like a CODI, but has {key}. Only the original code's layout is implemented: "
                 f"{_BASE}* and prj.*."
             )
-    ranks = {_absorb(tensors, key, alpha or ALPHA, name) for key in list(tensors) if key.endswith(_ADAPTED)}
-    if alpha is None and ranks - {RANK}:
+    adapted = [key for key in tensors if key.endswith(_ADAPTED)]
+    adapters = {_own_key(key): _take_adapter(tensors, key, alpha or ALPHA, name) for key in adapted}
+    if alpha is None and (ranks := {len(adapter.right) for adapter in adapters.values()} - {RANK}):
         warnings.warn(
-            f"{name} has adapters of rank {max(ranks - {RANK})}, so it is not of CODI's recipe, but it will run with "
-            f"that recipe's lora_alpha={ALPHA:g}. Pass the lora_alpha of its training.",
+            f"{name} has adapters of rank {max(ranks)}, so it is not of CODI's recipe, but it will run with that "
+            f"recipe's lora_alpha={ALPHA:g}. Pass the lora_alpha of its training.",
             stacklevel=2,
         )
     for key in list(tensors):
-        own = key.removeprefix(_BASE).replace(".base_layer.", ".")
-        if own != key and own in tensors:
-            raise ValueError(f"{name} holds {own} twice, with and without an adapter.")
-        tensors[own] = tensors.pop(key)
+        tensor = tensors.pop(key)
+        if tensors.setdefault(_own_key(key), tensor) is not tensor:
+            raise ValueError(f"{name} holds {_own_key(key)} twice, with and without an adapter.")
+    return adapters
 
 
-def _absorb(tensors: dict[str, Tensor], key: str, alpha: float, name: str) -> int:
-    """W + (alpha / rank) B A. Gives the rank."""
+def _own_key(key: str) -> str:
+    return key.removeprefix(_BASE).replace(".base_layer.", ".")
+
+
+def _take_adapter(tensors: dict[str, Tensor], key: str, alpha: float, name: str) -> Adapter:
     halves = [key.replace(_ADAPTED, f"lora_{half}.default.weight") for half in "AB"]
     if missing := [half for half in halves if half not in tensors]:
         raise ValueError(f"{name} lacks {missing[0]}.")
-    down, up = (tensors.pop(half).float() for half in halves)
-    weight = tensors[key].to(torch.float32, copy=True)
-    by_output = weight.t() if key.startswith(f"{_BASE}transformer.") else weight  # GPT-2 stores the transpose
-    rank = len(down)
-    if not rank or (up.shape, down.shape) != ((len(by_output), rank), (rank, by_output.shape[-1])):
-        raise ValueError(f"{name}: adapters of the shapes {list(up.shape)} and {list(down.shape)} do not fit {key}.")
-    by_output.addmm_(up, down, alpha=alpha / rank)
-    tensors[key] = weight
-    return rank
+    down, up = map(tensors.pop, halves)
+    if down.ndim == up.ndim == 2 and 0 < len(down) == up.shape[1]:
+        left, right = (down.T, up.T) if key.startswith(f"{_BASE}transformer.") else (up, down)  # GPT-2 transposes
+        if tensors[key].shape == (len(left), right.shape[1]):
+            return Adapter(left, right, alpha / len(down))
+    raise ValueError(f"{name}: adapters of the shapes {list(up.shape)} and {list(down.shape)} do not fit {key}.")
 
 
 def add_projector(network: Network, tensors: dict[str, Tensor], name: str) -> None:

@@ -74,10 +74,9 @@ def load(
 
 def _assemble(tensors: dict[str, Tensor], about: Description, lora_alpha: float | None) -> tuple[Network, Vocabulary]:
     weights.unwrap(tensors, about.name)
-    is_codi = codi.is_codi(tensors)
-    kind = codi.CodiVocabulary if is_codi else Vocabulary
-    if is_codi:
-        codi.merge(tensors, lora_alpha, about.name)
+    kind, adapters = Vocabulary, None
+    if codi.is_codi(tensors):
+        kind, adapters = codi.CodiVocabulary, codi.take_adapters(tensors, lora_alpha, about.name)
     elif lora_alpha is not None:
         raise ValueError(f"lora_alpha is for a CODI, and {about.name} is none.")
     if len(tensors.get(families.GPT2.embedding, ())) == gpt2.VOCABULARY:
@@ -85,7 +84,7 @@ def _assemble(tensors: dict[str, Tensor], about: Description, lora_alpha: float 
             f"{about.name} is a plain GPT-2 or a stage-0 (chain-of-thought) checkpoint, not a {kind.FAMILY}: its "
             f"vocabulary of {gpt2.VOCABULARY} has no latent tokens."
         )
-    network = weights.build(tensors, about.config, about.name, projected=is_codi)
+    network = weights.build(tensors, about.config, about.name, adapters)
     return network, about.vocabulary(kind, network.config.vocab_size)
 
 

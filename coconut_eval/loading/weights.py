@@ -76,8 +76,10 @@ def unwrap(tensors: dict[str, Tensor], name: str) -> None:
             raise ValueError(f"{name}: {key} is not an array of floating-point numbers.")
 
 
-def build(tensors: dict[str, Tensor], config: Config, name: str, projected: bool = False) -> Network:
-    """The frozen network of tensors that have their base's own keys, and if `projected`, CODI's projector."""
+def build(
+    tensors: dict[str, Tensor], config: Config, name: str, adapters: dict[str, codi.Adapter] | None = None
+) -> Network:
+    """The frozen network of tensors that have their base's own keys, and with `adapters` a CODI's projector."""
     base = families.base_for(config, name, tensors.keys())
     copies = [key for key in (base.embedding, WRAPPERS_EMBEDDING, HEAD) if key in tensors]
     if base.embedding not in tensors and not (copies and base is families.GPT2):  # a saver may keep any tied copy
@@ -90,15 +92,17 @@ def build(tensors: dict[str, Tensor], config: Config, name: str, projected: bool
     for key in copies:
         if key != base.embedding and (is_tied or key != HEAD):
             _require_copy(tensors.pop(key), tensors[base.embedding], f"{name}: {key} and {base.embedding}")
-    if projected:
+    if adapters is not None:
         codi.add_projector(network, tensors, name)
     shapes = {key: tensor.shape for key, tensor in network.state_dict().items() if not (is_tied and key == HEAD)}
     _require_shapes(tensors, shapes, name)
 
     growth = sum(one.numel() * (FLOAT_BYTES - one.itemsize) for one in tensors.values() if not one.is_meta)
     require_room(f"{name}, in float32,", growth, "use a larger machine")
-    for key in tensors:
+    for key in shapes:  # the embedding first, and the rest in the file's order, so that freed memory can be used again
         tensors[key] = tensors[key].float().contiguous()
+        if adapters and key in adapters:
+            adapters.pop(key).add_to(tensors[key])
         if not tensors[key].is_meta and not tensors[key].sum().isfinite():
             raise ValueError(f"{name}: {key} holds values that are not finite.")
     network.load_state_dict(tensors, strict=False, assign=True)
