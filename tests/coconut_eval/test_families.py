@@ -26,6 +26,7 @@ from coconut_eval.training.run import train
 from rlt.engine.conformance import check_model
 from rlt.engine.rollouts import Rollout
 from rlt.mechanism import lens
+from rlt.runs.results import select
 
 close = partial(assert_close, atol=1e-4, rtol=0)
 QUESTIONS = ["Ann has 3 pens.", "Ann has 4 pens.", "Ben buys 7 boxes of 12 red pens."]
@@ -199,6 +200,22 @@ def test_the_study_runs_on_codi_and_says_what_each_lens_reads(made, tmp_path, un
     results = evaluate(made["codi"][0], "all", tmp_path, pairs=2, **STUDY)
     assert {"accuracy", "interventions", "trace", "lens", "edits", "slot_swaps"} <= results.tables.keys()
     assert "CODI" in results.title and "before the projector" in results.finding
+
+    model = coconut_eval.load(**made["codi"][0])
+
+    def first_logits(split, count, steps):
+        prompts = [model.vocabulary.prompt(one.problem.question) for one in stories.stories(split, count, 0, steps)]
+        return model.logits(loop.read(model.network, prompts).output)
+
+    def chosen(logits, values):
+        tokens = [model.vocabulary.spellings(str(value))[0] for value in values]
+        return [values[at] for at in logits[:, tokens].argmax(1)]
+
+    direct = select(results.trials, kind="validation_candidate", readout="direct", slot=1)
+    assert [row["choice"] for row in direct] == chosen(first_logits("validation", 64, 2), stories.SUMS)
+    traced = select(results.trials, kind="readout", step=1)[0]
+    logits = first_logits("test", 2, 2)[traced["problem"]]
+    assert traced["ranks"][0] == 1 + (logits > logits[model.vocabulary.spellings(traced["value"])[0]]).sum()
 
 
 def test_a_tokenizer_that_splits_numbers_is_refused_only_by_experiments_that_read_them(made, tmp_path, undrawn):
