@@ -6,9 +6,10 @@ from dataclasses import astuple, dataclass
 from typing import Any, get_args
 
 import torch
+from toolz import unique
 
 from rlt.causal.checks import check_disjoint, worst_checks
-from rlt.engine.cases import Case, at_decision, encode, in_split, rollout
+from rlt.engine.cases import Case, at_decision, encode, in_split, require_distinct, rollout
 from rlt.engine.looped import Channel, Looped
 from rlt.engine.pairs import SPLITS, Pair, check_splits, thin_out
 from rlt.engine.rollouts import tensors_in
@@ -41,6 +42,8 @@ class Plan(Trial):
     gate: float
     over: str
     step_name: str
+    grid: bool
+    position: int | None
 
 
 def lacks_channel(channels: Mapping[str, Channel], experiment: str) -> str | None:
@@ -91,6 +94,8 @@ def run_suite(
     check_splits(pairs)
     used = thin_out(pairs, options.pairs)
     cases = [[encode(pair, one.prompter, settings.seed, one.max_tokens) for pair in used] for one in models.values()]
+    for own in cases:
+        require_distinct(own)
     refused |= _without_pairs(cases[0], asked, options)
     names = [one for one in asked if one not in refused]
     sizes = ", ".join(f"{len(in_split(cases[0], split))} {split}" for split in SPLITS)
@@ -124,6 +129,12 @@ def _without_pairs(cases: list[Case], asked: list[str], options: Options) -> dic
     if not any(case.recipient != case.donor for case in in_split(cases, "test")):
         raise ValueError(
             "there is no test pair of two prompts with different tokens, and results are reported on those"
+        )
+    if options.experiment in ("state", "injection") and not any(case.aligned for case in in_split(cases, "test")):
+        first = in_split(cases, "test")[0]
+        raise ValueError(
+            f"experiment={options.experiment} needs test pairs of equal token length, and there is none; the first, "
+            f"{first.pair.recipient[:60]!r}, has {len(first.recipient)} and {len(first.donor)} tokens"
         )
     needs = {"probe": probe.require_labels, "subspace": subspace.require_labels, "edit": edit.require_splits}
     left_out = {}
@@ -189,14 +200,14 @@ def _measure(benches: list[Bench], cases: list[list[Case]], names: list[str], op
         informed.append(found)
     test = in_split(informed[0], "test")
     if "depth" in names:
-        trials += depth.measure(bench, test, options.draws)
-        trials += exits.measure(bench, at_decision(test, bench.model)) if bench.model.offers("exit_chance") else []
+        once = list(unique(test, key=lambda case: case.recipient))  # a recipient may have several donors
+        trials += depth.measure(bench, once, options.draws)
+        trials += exits.measure(bench, at_decision(once, bench.model)) if bench.model.offers("exit_chance") else []
     if {"swap", "injection", "state"} & set(names):
         swapped = swaps.measure(bench, test, swaps.arms_of(bench.model, names, options))
         trials += swapped
         if unused := len(test) - len({row["pair"] for row in select(swapped, kind="intervention")}):
-            why = "their lengths differ" + " or their last tokens do" * (bench.model.over == "tokens")
-            trials.append(Note(f"{unused} of the {len(test)} test pairs have no site for a swap, since {why}."))
+            trials.append(Note(f"{unused} of the {len(test)} test pairs differ in their last token, so no swap fits."))
     if {"injection", "state"} & set(names) and (others := " and ".join(swaps.left_behind(bench.model))):
         trials.append(
             Note(f"The arm injection leaves {others} behind; the verdict uses the arm input, which does not.")
@@ -225,7 +236,18 @@ def _plan(benches: list[Bench], cases: list[Case], names: list[str], options: Op
     prompts = {
         split: [text for case in in_split(cases, split) for text in case.pair.prompts.values()] for split in SPLITS
     }
-    plan = Plan(bench.name, control, names, steps, dtype, options.gate, model.over, model.step_name)
+    plan = Plan(
+        bench.name,
+        control,
+        names,
+        steps,
+        dtype,
+        options.gate,
+        model.over,
+        model.step_name,
+        model.grid,
+        options.position,
+    )
     return [plan, check_disjoint(**prompts)]
 
 
