@@ -214,7 +214,7 @@ def test_the_study_runs_on_codi_and_says_what_each_lens_reads(made, tmp_path, un
     direct = select(results.trials, kind="validation_candidate", readout="direct", slot=1)
     assert [row["choice"] for row in direct] == chosen(first_logits("validation", 64, 2), stories.SUMS)
     traced = select(results.trials, kind="readout", step=1)[0]
-    logits = first_logits("test", 2, 2)[traced["problem"]]
+    logits = torch.cat([first_logits("test", 2, steps) for steps in (2, 3)])[traced["problem"]]
     assert traced["ranks"][0] == 1 + (logits > logits[model.vocabulary.spellings(traced["value"])[0]]).sum()
 
 
