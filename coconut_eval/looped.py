@@ -54,7 +54,6 @@ class CoconutPrompter(Prompter):
 
 class LoopedCoconut(Looped):
     over = "slots"
-    step_name = "slot"
     channels: Mapping[str, Channel] = {
         "feedback": Channel("carried", axes="batch width"),
         "question": Channel("reread", axes=CACHE),
@@ -118,12 +117,6 @@ class LoopedCoconut(Looped):
             outputs = self.base.forward(network, loop.slot_from(network, outputs[:, -1])[:, None], cache)
         outputs = self.base.forward(network, self._ending(inputs), cache)
         return network.lm_head(outputs[:, -1])[:, : self.model.vocabulary.writable]
-
-    def readings(self, inputs: Inputs) -> range:
-        return range(self.model.latents)  # the last latent position's output is never fed back
-
-    def state_label(self, steps: int) -> str:
-        return f"slot.{steps + 1}"
 
     def layer_label(self, step: int, layer: int) -> str:
         place = {BEFORE: "question", self.model.latents: "answer"}.get(step, f"slot.{step + 1}")
