@@ -44,7 +44,8 @@ ENGINE_OPTIONS: dict[str, tuple[str, ...]] = {
     "swap": (*_ON_PAIRS, "extra_arms"),
     "injection": (*_ON_PAIRS, "extra_arms", "attenuation"),
     "state": (*_ON_PAIRS, "extra_arms", "noise"),
-    **dict.fromkeys(("depth", "patch", "probe"), _ON_PAIRS),
+    **dict.fromkeys(("depth", "probe"), _ON_PAIRS),
+    "patch": (*_ON_PAIRS, "by_head"),
     **dict.fromkeys(("lens", "edit"), (*_ON_PAIRS, *_JACOBIANS, "edit.strengths")),
     "subspace": (*_ON_PAIRS, "subspace"),
     "look": (*_PAIRS, *_JACOBIANS, "batch_size", "prompt", "top"),
@@ -111,6 +112,7 @@ class EvaluationSettings(RunSettings):
     subspace: engine.SubspaceSettings = _DEFAULT.subspace
     prompt: str | None = None
     top: int = _DEFAULT.top
+    by_head: bool | None = None
     batch_size: int = _DEFAULT.batch_size
 
     @property
@@ -128,7 +130,7 @@ class EvaluationSettings(RunSettings):
         return self.presets in ([], ["conflict"])
 
     def for_engine(self) -> engine.Options:
-        shared = {"experiment", "prompts", "pairs", "gate", "batch_size", "prompt", "top"}
+        shared = {"experiment", "prompts", "pairs", "gate", "batch_size", "prompt", "top", "by_head"}
         options = self.model_dump(include=shared | {"extra_arms", "attenuation", "noise", "subspace"})
         lens = {"jacobian": self.lens.jacobian, "prompts": self.lens.prompts, "strengths": self.edit.strengths}
         return engine.Options.model_validate({**options, "lens": {**lens, "sites": MAX_LATENTS}})
