@@ -44,7 +44,8 @@ ENGINE_OPTIONS: dict[str, tuple[str, ...]] = {
     "swap": (*_ON_PAIRS, "extra_arms"),
     "injection": (*_ON_PAIRS, "extra_arms", "attenuation"),
     "state": (*_ON_PAIRS, "extra_arms", "noise"),
-    **dict.fromkeys(("depth", "patch", "probe"), _ON_PAIRS),
+    **dict.fromkeys(("depth", "probe"), _ON_PAIRS),
+    "patch": (*_ON_PAIRS, "by_head"),
     **dict.fromkeys(("lens", "edit"), (*_ON_PAIRS, *_JACOBIANS, "edit.strengths")),
     "subspace": (*_ON_PAIRS, "subspace"),
     "look": (*_PAIRS, *_JACOBIANS, "batch_size", "prompt", "top"),
@@ -88,11 +89,13 @@ class EditSettings(Settings):
 class EvaluationSettings(RunSettings):
     """`python -m coconut_eval`."""
 
-    experiment: Literal["all", Preset, engine.Experiment] = "all"
+    experiment: Literal["all", "reproduce", Preset, engine.Experiment] = "all"
     checkpoint: str = "small"
     check_code: bool = True  # false: load a model that we trained even if this code computes something else with it
     latents: Latents | None = None
     heads: Count | None = None
+    base: str | None = Field(None, min_length=1)  # a folder or hub id, with the config and tokenizer of a raw file
+    lora_alpha: float | None = Field(None, gt=0)  # of a CODI; by default the original's 32
     data: str | None = Field(None, min_length=1)  # a file of problems; an experiment on pairs makes them from it
     limit: int | None = Field(None, ge=1, le=MAX_PROBLEMS)  # use only the file's first problems
     prompts: str | None = Field(None, min_length=1)  # a file of pairs
@@ -109,6 +112,7 @@ class EvaluationSettings(RunSettings):
     subspace: engine.SubspaceSettings = _DEFAULT.subspace
     prompt: str | None = None
     top: int = _DEFAULT.top
+    by_head: bool | None = None
     batch_size: int = _DEFAULT.batch_size
 
     @property
@@ -116,6 +120,8 @@ class EvaluationSettings(RunSettings):
         """The study's experiments that run; none if the engine's does, as for `lens` and `edit` on a file of pairs."""
         if self.prompts and self.experiment in ENGINE_OPTIONS:
             return []
+        if self.experiment == "reproduce":  # the published trace is of GSM8K
+            return ["conflict", *["trace"] * bool(self.data), "lens", "edit"]
         return [name for name in get_args(Preset) if self.experiment in (name, "all")]
 
     @property
@@ -124,7 +130,7 @@ class EvaluationSettings(RunSettings):
         return self.presets in ([], ["conflict"])
 
     def for_engine(self) -> engine.Options:
-        shared = {"experiment", "prompts", "pairs", "gate", "batch_size", "prompt", "top"}
+        shared = {"experiment", "prompts", "pairs", "gate", "batch_size", "prompt", "top", "by_head"}
         options = self.model_dump(include=shared | {"extra_arms", "attenuation", "noise", "subspace"})
         lens = {"jacobian": self.lens.jacobian, "prompts": self.lens.prompts, "strengths": self.edit.strengths}
         return engine.Options.model_validate({**options, "lens": {**lens, "sites": MAX_LATENTS}})
@@ -191,7 +197,7 @@ class Architecture(Settings):
 class TrainSettings(RunSettings):
     """`python -m coconut_eval.train`. Stage k replaces the first k text steps; the last drops all."""
 
-    base: str | None = None  # a GPT-2 to fine-tune: hub id, folder or file
+    base: str | None = None  # a GPT-2, Llama or Qwen to fine-tune: hub id, folder or file
     data: str | None = None  # a file of problems; by default, generated stories
     validation: str | None = None  # by default, rows held out of `data`
     model: Architecture = Architecture()
