@@ -92,7 +92,7 @@ def encode(files: Mapping[str, Sequence[str]], shares: Mapping[str, float], code
             splits["training"], splits[split] = splits["training"][:kept], splits["training"][kept:]
     if empty := [split for split, span in splits.items() if not span]:
         raise ValueError(f"the text has {written:,} tokens, which leaves none for {empty[0]}")
-    return Corpus(path, dtype, splits, unknown)
+    return Corpus(path, dtype, dict(sorted(splits.items(), key=lambda item: item[1].start)), unknown)
 
 
 def windows(span: range, length: int, most: int) -> list[range]:
