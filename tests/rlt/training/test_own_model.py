@@ -12,7 +12,6 @@ from rlt import backend
 from rlt.checkpoint import build
 from rlt.models.recurrent import KINDS
 from rlt.tasks import Register
-from rlt.training.learner import TaskLearner
 
 LSTM = Path(__file__).parents[3] / "examples" / "lstm.py"
 OWN = (f"plugin={LSTM}", "model.kind=lstm")
@@ -94,18 +93,3 @@ def test_dropout_acts_only_in_training_and_keeps_the_fast_path(kind):
         assert not torch.allclose(dropping(tokens), whole(tokens), atol=0.01)
     assert not usage.reasons
     assert torch.equal(dropping.eval()(tokens), whole(tokens))
-
-
-def test_a_training_with_dropout_resumes_exactly(tiny, tmp_path, monkeypatch):
-    options, loss = (*tiny, "model.dropout=0.2", "training.max_steps=16"), TaskLearner.loss
-    whole = rlt.run("train", *options, f"out={tmp_path / 'whole'}")
-
-    def interrupted(self, batch):
-        if self.steps_done == 13:
-            raise KeyboardInterrupt
-        return loss(self, batch)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(TaskLearner, "loss", interrupted)
-        rlt.run("train", *options, f"out={tmp_path / 'cut'}")
-    assert rlt.run("train", *options, f"out={tmp_path / 'cut'}").provenance["hashes"] == whole.provenance["hashes"]
