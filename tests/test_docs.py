@@ -80,6 +80,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         "huginn_eval",
     }
     assert not (site / "rlt" / "checkpoints" / "local").exists()
+    modules = [name for name in tracked if re.match(r"(rlt|coconut_eval|huginn_eval)/.*\.py$", name)]
+    assert [name for name in modules if not (site / name).exists()] == []
     # -S skips the path files that would find the checkout; the libraries are named by hand instead.
     libraries = next(path for path in sys.path if path.endswith("site-packages"))
     for line in (
