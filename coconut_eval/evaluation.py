@@ -68,6 +68,8 @@ def evaluate(settings: EvaluationSettings) -> Results:
     model = load(settings.checkpoint, **loading)
     if model.latents < 2 and settings.experiment != "accuracy":
         raise ValueError(f"Only experiment=accuracy runs with {model.latents} latents; the others need 2.")
+    if settings.experiment == "reproduce" and model.latents != published.LATENTS:
+        raise ValueError(f"The study's Coconut has {published.LATENTS} latents, and this one has {model.latents}.")
     materials = Materials(model, settings)
     presets, caveats = _readable_presets(materials)
     if isinstance(model.vocabulary, CodiVocabulary) and READING & {settings.experiment, *presets}:

@@ -47,6 +47,16 @@ class State(NamedTuple):
     puzzle: torch.Tensor
 
 
+def weight_names(config):
+    mixing = (
+        ["mlp_t/gate_up_proj", "mlp_t/down_proj"] if config["mlp_t"] else ["self_attn/qkv_proj", "self_attn/o_proj"]
+    )
+    parts = [*mixing, "mlp/gate_up_proj", "mlp/down_proj"]
+    names = {f"L_level/layers/{number}/{part}/weight" for number in range(config["L_layers"]) for part in parts}
+    names |= {"H_init", "L_init", "embed_tokens/embedding_weight", "puzzle_emb/weights", "lm_head/weight"}
+    return names | {"q_head/weight", "q_head/bias"}  # for halting, which evaluation does not use
+
+
 class TRM(rlt.Looped):
     """A step has several cycles. Each repeats low = f(low + high + puzzle), then sets high = f(high + low)."""
 
@@ -57,11 +67,17 @@ class TRM(rlt.Looped):
     def __init__(self, checkpoint, identifier=0):
         path = Path(checkpoint).expanduser()
         self.config = yaml.safe_load((path.parent / "all_config.yaml").read_text())["arch"]
+        if "trm@" not in self.config["name"] or not self.config["puzzle_emb_len"]:
+            raise ValueError(f"{self.config['name']} is not a TRM with a stated puzzle_emb_len")
         if self.config["pos_encodings"] not in ("rope", "none"):
             raise ValueError(f"this example has no {self.config['pos_encodings']} positions")
+        stored = torch.load(path, "cpu", weights_only=True)
+        stored = {key.split("model.inner.")[-1].replace(".", "/"): value for key, value in stored.items()}
+        if odd := sorted(stored.keys() ^ weight_names(self.config)):
+            raise ValueError(f"{path.name} {'has an extra' if odd[0] in stored else 'lacks the'} weight {odd[0]}")
         self.weights, self.identifier = nn.Module(), identifier
-        for key, value in torch.load(path, "cpu", weights_only=True).items():
-            self.weights.register_buffer(key.partition("model.inner.")[2].replace(".", "/"), value.float())
+        for name, value in stored.items():
+            self.weights.register_buffer(name, value.float())
         roles = {"high": "carried", "low": "carried", "puzzle": "reread"}
         self.channels = {name: rlt.Channel(role, axes="batch positions width") for name, role in roles.items()}
 

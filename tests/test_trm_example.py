@@ -33,6 +33,22 @@ def test_states_logits_and_a_swap_match_the_original_code(shared, kind):
     assert_close(together[0], expected["logits"][-1, 0], **CLOSE)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("L_layers: 2", "L_layers: 1", "an extra weight"),
+        ("L_layers: 2", "L_layers: 3", "lacks"),
+        ("trm@", "hrm@", "not a TRM"),
+    ],
+)
+def test_a_look_alike_is_refused(shared, tmp_path, old, new, message):
+    tiny = shared / "reference" / "trm" / "attention" / "tiny"
+    (tmp_path / "step_100").write_bytes((tiny / "step_100").read_bytes())
+    (tmp_path / "all_config.yaml").write_text((tiny / "all_config.yaml").read_text().replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        example["TRM"](tmp_path / "step_100")
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_pairs_are_sudokus_that_first_differ_in_a_blank(seed):
     recipient, ours, donor, theirs = example["draw_pair"](random.Random(seed))

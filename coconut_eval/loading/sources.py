@@ -64,6 +64,8 @@ class Source:
         if not self.repository:
             return self.path
         for pattern in self.patterns:  # one at a time, so that no second copy of the weights is downloaded
+            if "*" in pattern:
+                _require_one(hub.listed(self.repository, pattern))
             if found := _weights_in(hub.download(self.repository, [pattern, *_beside(pattern)]), (pattern,)):
                 if found.name == INDEX:
                     hub.download(self.repository, [Path(pattern).with_name(SHARDS).as_posix()])
@@ -116,11 +118,15 @@ def _beside(pattern: str) -> list[str]:
     return [Path(pattern).with_name(side).as_posix() for side in SIDE_FILES]
 
 
+def _require_one(names: list[str]) -> None:
+    if len(names) > 1:
+        raise ValueError(f"There are several checkpoints: {', '.join(names)}. Name one.")
+
+
 def _weights_in(folder: Path, patterns: tuple[str, ...]) -> Path | None:
     for pattern in patterns:
         found = sorted(path for path in folder.glob(pattern) if path.is_file())
-        if len(found) > 1:
-            raise ValueError(f"There are several checkpoints: {', '.join(path.name for path in found)}. Name one.")
+        _require_one([path.name for path in found])
         if found:
             return found[0]
     return None

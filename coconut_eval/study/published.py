@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from scipy import stats
+
 from rlt.causal.rates import rate
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, percent, select
@@ -29,10 +31,15 @@ HYBRID_EDITS = {"native_jacobian": 6, "task_jacobian": 0, "embedding": 0, "final
 NATIVE_LESS_EMBEDDING = {"difference": 0.0324, "low": 0.0108, "high": 0.0595}
 LENS_PROMPTS = 128
 
-RANK_FACTOR = 2
+LATENTS = 6
+
+RANK_FACTOR, LEVEL = 2, 0.05
+INCONCLUSIVE = "inconclusive"
 AGREES, DIFFERS, TOO_FEW, NO_DATA, CONTROL = "agrees", "differs", "too few cases", "needs data=", "control"
 RULE = (
-    "A rate or a difference agrees if its 95% interval overlaps the published one's. A median rank, published "
+    f"A rate agrees unless Fisher's exact test tells it from the published one at {LEVEL:.0%}, so agreement means only "
+    "that these counts show no difference. A difference between arms agrees if the two 95% intervals overlap. An edit "
+    "that worked in the study is inconclusive if it agrees but shows no effect here. A median rank, published "
     f"without an interval, agrees within a factor of {RANK_FACTOR}. A slot or a number of prompts agrees if it is the "
     "same. A figure from fewer than half the published cases gets no verdict. Nor does a control, which holds by "
     "construction, or a figure that needs GSM8K, in a run without it. The study's own problems and wordings are not "
@@ -55,6 +62,8 @@ def compared(report: Report, trials: list[Row]) -> Report:
     table = [*_conflict(tables, solved), *_trace(tables), *_lenses(tables, has_data), *_edits(tables, has_data)]
     counts = Counter(row["verdict"] for row in table)
     finding = f"Of the study's figures, {counts[AGREES]} agree with this run's and {counts[DIFFERS]} differ."
+    if counts[INCONCLUSIVE]:
+        finding += f" {counts[INCONCLUSIVE]} are inconclusive."
     if counts[TOO_FEW]:
         finding += f" {counts[TOO_FEW]} have too few cases here for a verdict."
     if counts[NO_DATA]:
@@ -118,9 +127,11 @@ def _lenses(tables: dict[str, list[Row]], has_data: bool) -> Iterator[Row]:
 
 
 def _edits(tables: dict[str, list[Row]], has_data: bool) -> Iterator[Row]:
+    (random,) = select(tables["edits"], arm="random", subset="jointly_correct", outcome="hybrid")
     for arm, count in HYBRID_EDITS.items():
         (found,) = select(tables["edits"], arm=arm, subset="jointly_correct", outcome="hybrid")
         row = beside_rate(f"{arm} edit: hybrid answer", count, JOINTLY_CORRECT, found)
+        row = _unless_effect(row, not count or found["count"] > random["count"])
         yield _unless_measured(row, has_data or arm in ("task_jacobian", "embedding"))
     (found,) = select(tables["edit_differences"], arm="native_jacobian", versus="embedding", subset="jointly_correct")
     published, measured = (
@@ -130,13 +141,16 @@ def _edits(tables: dict[str, list[Row]], has_data: bool) -> Iterator[Row]:
         for row in (NATIVE_LESS_EMBEDDING, found)
     )
     verdict = _by_intervals(NATIVE_LESS_EMBEDDING, found) if 2 * found["pairs"] >= JOINTLY_CORRECT else TOO_FEW
-    yield _unless_measured(_row("native_jacobian less embedding edit", published, measured, verdict), has_data)
+    row = _row("native_jacobian less embedding edit", published, measured, verdict)
+    yield _unless_measured(_unless_effect(row, (found["low"] or 0) > 0), has_data)
 
 
 def beside_rate(figure: str, count: int, total: int, found: Row) -> Row:
-    published = rate(count, total)
-    verdict = _by_intervals(published, found) if 2 * found["total"] >= total else TOO_FEW
-    return _row(figure, _rate_text(published), _rate_text(found), verdict)
+    verdict = TOO_FEW
+    if 2 * found["total"] >= total:
+        counts = [[count, total - count], [found["count"], found["total"] - found["count"]]]
+        verdict = AGREES if stats.fisher_exact(counts).pvalue >= LEVEL else DIFFERS
+    return _row(figure, _rate_text(rate(count, total)), _rate_text(found), verdict)
 
 
 def beside_value(figure: str, published: float, cases: int, row: Row, column: str) -> Row:
@@ -160,6 +174,11 @@ def _rate_text(row: Row) -> str:
 
 def _row(figure: str, published: str, measured: str, verdict: str) -> Row:
     return {"figure": figure, "published": published, "measured": measured, "verdict": verdict}
+
+
+def _unless_effect(row: Row, has_effect: bool) -> Row:
+    """The study's effects are so small that a run without any may not differ from them."""
+    return row if has_effect or row["verdict"] != AGREES else row | {"verdict": INCONCLUSIVE}
 
 
 def _unless_measured(row: Row, measured: bool) -> Row:

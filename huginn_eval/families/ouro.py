@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from jaxtyping import Float, Int
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm
@@ -46,6 +46,11 @@ class OuroArchitecture(Architecture):
     def head_width(self) -> int:
         return self.head_dim or self.width // self.heads
 
+    @field_validator("early_exit_threshold", mode="before")
+    @classmethod
+    def _null_is_never(cls, threshold: object) -> object:
+        return 1.0 if threshold is None else threshold
+
     @model_validator(mode="after")
     def _heads_are_whole(self) -> Self:
         require_whole_heads(self.heads * self.head_width, self.heads, self.key_value_heads)
@@ -56,6 +61,10 @@ class OuroArchitecture(Architecture):
         found = super().differences(config)
         if config.get("value_residual_mix") is not None:  # it needs no weights, so nothing else betrays it
             found.append("it has value_residual_mix, as MacroStories does")
+        if config.get("early_exit_step") is not None:
+            found.append("it has early_exit_step; remove that, and give recurrences= instead")
+        if (config.get("rope_parameters") or {}).get("rope_type", "default") != "default":
+            found.append("its rope_parameters scale RoPE")
         if any(kind != "full_attention" for kind in config.get("layer_types") or ()):
             found.append("its layer_types have a sliding window")
         return found

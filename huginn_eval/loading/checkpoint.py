@@ -115,7 +115,9 @@ def _read(
     weights: dict[str, Tensor] = {}
     order = sorted(shapes, key=lambda key: -math.prod(shapes[key]))
     for key in tqdm(order, desc=f"Loading {name}", unit="tensor", delay=2, leave=False):
-        parts = mapped(files[key], key).split([shape[0] for shape in layout[key].values()])
+        if not (tensor := mapped(files[key], key)).is_floating_point():
+            raise ValueError(f"{key} of {name} is {tensor.dtype}; quantised weights are not read")
+        parts = tensor.split([shape[0] for shape in layout[key].values()])
         weights |= {own: part.to(device, dtype, copy=True) for own, part in zip(layout[key], parts, strict=True)}
     return weights
 

@@ -50,7 +50,7 @@ def _rate_at(trials: list[Row], event: str, step: int) -> Row:
 def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     rows, unit = select(trials, kind="exit"), plan["step_name"]
     table = [
-        {"step": step, "event": event, "mean_exit_chance": fmean(row["chances"][step - 1] for row in rows)}
+        {f"{unit}s": step, "event": event, "mean_exit_chance": fmean(row["chances"][step - 1] for row in rows)}
         | _rate_at(rows, event, step)
         for step in range(1, len(rows[0]["chances"]) + 1)
         for event in ("exits", "settles")
@@ -63,6 +63,6 @@ def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
         "the first step by which the gate's chances of stopping add up to one half. An answer settles at the first "
         "step from which on its best token is the final one."
     )
-    figure = figures.lines(table, "step", series="event", ylabel="share of prompts")
+    figure = figures.lines(table, f"{unit}s", series="event", ylabel="share of prompts")
     summary = {"mean_exit_step": exits, "mean_settling_step": settles, "settled_by_exit_rate": in_time["rate"]}
     return Section("The exit gate", text, {"exit_gate": figure}, {"exit_gate": table}), summary

@@ -225,6 +225,9 @@ def middle_rows(swaps: list[Row], subset: str) -> list[Row]:
 def _halfway(swaps: list[Row], subset: str, axis: str) -> str:
     rows = [row for row in middle_rows(swaps, subset) if row["arm"] not in CLAIMS]
     rates = "; ".join(f"{row['arm']} ({axis} {row[axis]}) in {in_words(row)}" for row in rows)
+    alone = [row for row in rows if row["arm"].startswith("only ")]
+    if len(alone) == 1 and not select(rows, arm="state"):  # the model's only channel, so this is all_channels again
+        rows.remove(alone[0])
     if not rows:
-        return "No arm but a control has a site in these pairs."
+        return "These swaps are controls, or of a model's only channel. For a finding, add an arm that is narrowed."
     return f"Halfway through their steps, the arms give the donor's answer as follows: {rates}."

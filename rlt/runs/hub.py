@@ -23,6 +23,16 @@ def download(repository: str, patterns: Sequence[str], revision: str | None = No
         ) from error
 
 
+def listed(repository: str, pattern: str) -> list[str]:
+    """The names of the files that match, without downloading them; none if the hub will not list them."""
+    from huggingface_hub import HfFileSystem
+    from huggingface_hub.errors import HTTPError
+
+    with suppress(OSError, HTTPError, ValueError):
+        return sorted(Path(path).name for path in HfFileSystem().glob(f"{repository}/{pattern}"))
+    return []
+
+
 def peek(repository: str, filename: str, revision: str = "main") -> Shapes | None:
     """What a file of weights holds, without downloading it; None if the hub serves no part of it."""
     from huggingface_hub import HfFileSystem

@@ -62,7 +62,8 @@ def hub(tmp_path, monkeypatch, gpt2_tokenizer):
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     parts = SimpleNamespace(
-        open=lambda name, mode, block_size: (tmp_path / "hub" / name.replace("@main", "")).open(mode)
+        open=lambda name, mode, block_size: (tmp_path / "hub" / name.replace("@main", "")).open(mode),
+        glob=lambda pattern: list((tmp_path / "hub").glob(pattern)),
     )
     monkeypatch.setattr("huggingface_hub.HfFileSystem", lambda: parts)
     monkeypatch.setitem(gpt2.HEADS, (8, 2), 2)
@@ -90,6 +91,14 @@ def test_gsm_names_the_public_checkpoint(hub, raw, network):
     with pytest.raises(ValueError, match="several checkpoints: checkpoint_33, checkpoint_9"):
         load(folder, latents=6)
     assert_is(load("connordilgren/gpt2-gsm8k-coconut/checkpoint_33"), network, 6)
+
+
+def test_several_checkpoints_on_the_hub_are_refused_before_any_is_downloaded(hub, tmp_path):
+    for epoch in (1, 2):
+        torch.save({}, hub("someone/coconut") / f"checkpoint_{epoch}")
+    with pytest.raises(ValueError, match="several checkpoints: checkpoint_1, checkpoint_2"):
+        load("someone/coconut", latents=6)
+    assert not list(tmp_path.glob("cache/**/checkpoint_*"))
 
 
 def test_a_transformers_folder_with_its_own_token_ids(hub, network, gpt2_tokenizer):

@@ -17,7 +17,7 @@ from coconut_eval.study.published import beside_rate, beside_value
 from rlt import cli
 from rlt.causal.rates import rate
 
-QUICK = "lens.first=2 lens.most=2 edit.validation_pairs=2 edit.strengths=[1] logger=none"
+QUICK = "lens.first=2 lens.most=2 edit.validation_pairs=2 edit.strengths=[0.000001] logger=none"
 
 
 def test_the_stand_in_agrees_on_some_figures_and_differs_on_others(small, tmp_path, monkeypatch, undrawn):
@@ -44,12 +44,16 @@ def test_the_stand_in_agrees_on_some_figures_and_differs_on_others(small, tmp_pa
         ("feedback: donor answer", "158/185", "192/192", "differs"),
         ("identity: recipient answer", "185/185", "192/192", "control"),
         ("value 1: best slot", "2", "3", "differs"),
+        # These edits are too weak to do anything, so none agrees with an effect.
+        ("native_jacobian edit: hybrid answer", "6/185", "0/192", "differs"),
+        ("final_answer edit: hybrid answer", "4/185", "0/192", "inconclusive"),
+        ("native_jacobian less embedding edit", "3.24", "0.00", "inconclusive"),
         ("value 3: best slot", "6", "no", "too few cases"),
     ]:
         row = table[figure]
         assert [row["published"].split()[0], row["measured"].split()[0]] == [published, measured]
         assert row["verdict"] == verdict
-    assert "95% interval overlaps" in results.finding and "not gsm" not in results.finding
+    assert "Fisher's exact test" in results.finding and "not gsm" not in results.finding
     assert results.summary["figures_differing"] == sum(row["verdict"] == "differs" for row in table.values())
 
 
@@ -62,8 +66,8 @@ def test_without_gsm8k_or_enough_pairs_there_is_no_verdict(tmp_path, undrawn):
     assert "The checkpoint is not gsm" in results.finding
 
 
-@pytest.mark.parametrize(("count", "verdict"), [(135, "differs"), (150, "agrees"), (175, "agrees"), (185, "differs")])
-def test_a_rate_agrees_while_the_intervals_overlap(count, verdict):
+@pytest.mark.parametrize(("count", "verdict"), [(145, "differs"), (155, "agrees"), (172, "agrees"), (180, "differs")])
+def test_a_rate_agrees_unless_the_counts_tell_it_apart(count, verdict):
     assert beside_rate("", 158, 185, rate(count, 192))["verdict"] == verdict
 
 

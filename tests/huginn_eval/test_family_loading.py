@@ -66,6 +66,8 @@ def test_a_familys_name_loads_from_the_hub(hub, family_folder, name, family):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
+        ("ouro", {"early_exit_step": 0}, "early_exit_step"),
+        ("ouro", {"rope_parameters": {"rope_type": "yarn"}}, "scale RoPE"),
         ("ouro", {"value_residual_mix": 0.0}, "MacroStories"),
         ("ouro", {"use_loop_embeddings": True}, "use_loop_embeddings is True"),
         ("ouro", {"input_embedding_injection_coefficient": 0.1}, "injection_coefficient is 0.1"),
