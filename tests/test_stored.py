@@ -85,6 +85,7 @@ def test_the_documented_commands_give_the_stored_counts(name, command, tmp_path)
     done = command(*shlex.split(golden["provenance"]["command"])[2:], "logger=none", "out=run")
     assert done.returncode == 0, done.stderr
     tables, gaps = json.loads((tmp_path / "run/results.json").read_text())["tables"], []
+    golden["tables"].pop("checks", None)  # it has no counts, and a run now checks more
     for table, rows in golden["tables"].items():
         for old, new in zip(rows, tables[table], strict=True):
             if "count" in old and old.get("lens") != "shuffled":  # a fit to noise follows the rounding

@@ -91,7 +91,8 @@ def _search(bench: Bench, cases: Sequence[Case], settings: SubspaceSettings, see
         raise ValueError(f"ranks may not exceed {width}, the width of {bench.model.output}")
     bases = {rank: learn_subspace(calibration, rank, settings.descent) for rank in sorted(set(settings.ranks))}
     tensors = {f"rank_{rank}": basis for rank, basis in bases.items()}
-    write_tensors(bench.run.folder / "subspaces.safetensors", tensors, dict(bench.run.hashes))
+    weights = bench.run.hashes.get("weights") or bench.run.hashes["model_weights"]
+    write_tensors(bench.run.folder / "subspaces.safetensors", tensors, {"weights": weights})
     trials = []
     for batch in concat(batches(in_split(cases, split), bench.batch_size, alike) for split in ("validation", "test")):
         swap = _interchange(bench, batch, step, position).logits

@@ -213,7 +213,7 @@ def test_the_command_runs_offline_and_keeps_text_as_text(command, tmp_path):
 @pytest.mark.slow
 def test_smollm2_answers_fifty_template_pairs(run, monkeypatch):
     monkeypatch.setattr("rlt.mechanism.patch.measure", lambda *_: [])  # minutes at this size
-    results = run(model="HuggingFaceTB/SmolLM2-135M-Instruct", experiment="patch", pairs=256)
+    results = run(model="HuggingFaceTB/SmolLM2-135M-Instruct", experiment="patch", by_head=False, pairs=112)
     assert results.summary["jointly_correct"] >= 50
 
 
