@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from coconut_eval.evaluation import run
     from coconut_eval.loading.checkpoints import load
+    from coconut_eval.training.run import lightning
 
-__all__ = ["load", "run"]
-_HOMES = {"load": "loading.checkpoints", "run": "evaluation"}
+__all__ = ["lightning", "load", "run"]
+_HOMES = {"lightning": "training.run", "load": "loading.checkpoints", "run": "evaluation"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from toolz import dissoc
+from toolz import dissoc, groupby
 
 from coconut_eval import stories
 from coconut_eval.data import minimal_pairs
@@ -22,9 +22,10 @@ from coconut_eval.settings import EvaluationSettings
 from coconut_eval.study import published
 from coconut_eval.study.materials import Materials
 from rlt.engine.pairs import thin_out
-from rlt.mechanism import report, suite
+from rlt.mechanism import described, report, suite
 from rlt.mechanism.bench import Trials
 from rlt.mechanism.settings import Options
+from rlt.reporting.opening import INTERCHANGE, Described, opening_of, setting_of
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
 from rlt.runs.results import Report, Results, select
@@ -39,6 +40,7 @@ PRESETS = {"accuracy": accuracy, "conflict": conflict, "trace": trace, "lens": l
 _PRODUCTS = [*slots.CANDIDATES["sum"], *slots.CANDIDATES["product"]]
 UNEMBEDDED = {"lens": list(stories.SUMS), "edit": _PRODUCTS, "slots": _PRODUCTS}
 READING = {"trace", "lens", "edit", "slots", "probe", "subspace", "look"}  # the experiments that read slots
+STORIES = "Each is a short story that asks for (a + b) * c, sometimes with a further number added or taken away."
 WHAT_CODI_READS = (
     " A CODI slot is the projector's output, which the head does not read. So direct unembedding (the logit lens) "
     "reads the hidden state before the projector. Swaps, edits, probes, subspaces and the Jacobian and coda lenses "
@@ -90,13 +92,18 @@ def evaluate(settings: EvaluationSettings) -> Results:
 def _readable_presets(materials: Materials) -> tuple[list[str], str]:
     """Those that the model's tokens allow, and a sentence on the others. Only `all` goes on without some."""
     settings = materials.settings
-    split = {name: value for name in settings.presets if (value := materials.first_split(UNEMBEDDED.get(name, ())))}
-    if not split:
+    # For each preset that cannot run, the first of its numbers that the tokenizer splits.
+    unreadable = {}
+    for name in settings.presets:
+        if number := materials.first_split(UNEMBEDDED.get(name, ())):
+            unreadable[name] = number
+    if not unreadable:
         return settings.presets, ""
-    reason = f"numbers are read from slots as tokens, and this model has no single token for {min(split.values())}"
+    reason = f"numbers are read from slots as tokens, and this model has no single token for {min(unreadable.values())}"
     if settings.experiment != "all":
         raise ValueError(f"experiment={settings.experiment} cannot run: {reason}. Try experiment=probe.")
-    return [name for name in settings.presets if name not in split], f" Not run: {', '.join(split)}, since {reason}."
+    readable = [name for name in settings.presets if name not in unreadable]
+    return readable, f" Not run: {', '.join(unreadable)}, since {reason}."
 
 
 def _run_engine(materials: Materials, options: Options, about: list[Trial], hashes: dict[str, str]) -> Results:
@@ -106,9 +113,9 @@ def _run_engine(materials: Materials, options: Options, about: list[Trial], hash
     pairs = [] if settings.experiment == "look" and not settings.lens.jacobian else materials.pairs
     materials.require_room(map(ProblemPair.of, thin_out(pairs, settings.pairs)))
     models = {Path(settings.checkpoint).absolute().name: LoopedCoconut(model, settings.max_new_tokens)}
-    hashes, held = {**hashes, "weights": materials.weights, "latents": digest(model.latents)}, model.code()
+    hashes = hashes | {"weights": materials.weights, "latents": digest(model.latents)}
     return suite.run_suite(
-        COMMAND, settings, options, models, pairs, hashes=hashes, held=held, about=about, analysis=analyse
+        COMMAND, settings, options, models, pairs, hashes=hashes, held=model.code(), about=about, analysis=analyse
     )
 
 
@@ -116,16 +123,26 @@ def _run_presets(materials: Materials, presets: list[str], about: list[Trial], h
     settings = materials.settings
 
     def measure(run: Run) -> Trials:
-        trials: list[Trial | Row] = [*about, materials.check_splits()]
+        name = Path(settings.checkpoint).absolute().name
+        trials: list[Trial | Row] = [*about, *described.model(name, materials.looped), _task(settings)]
+        trials.append(materials.check_splits())
         with torch.no_grad():
-            for name in presets:
-                for row in as_rows(PRESETS[name].measure(materials, run)):
-                    row["experiment"] = name
+            for preset in presets:
+                for row in as_rows(PRESETS[preset].measure(materials, run)):
+                    row["experiment"] = preset
                     trials.append(row)
         return trials
 
-    label, hashes = f"coconut-{settings.experiment}", {**hashes, **_check_inputs(materials, presets)}
+    label = f"coconut-{settings.experiment}"
+    hashes = hashes | _check_inputs(materials, presets)
     return execute(COMMAND, settings, measure, analyse, label=label, hashes=hashes, held=materials.model.code())
+
+
+def _task(settings: EvaluationSettings) -> Described:
+    if not (settings.data or settings.prompts):
+        return Described("The task", f"The problems are generated. {STORIES}")
+    text = "The problems come from the files that the command names. Lenses, edits and slot swaps use generated ones."
+    return Described("The task", f"{text} {STORIES}")
 
 
 def _check_inputs(materials: Materials, presets: list[str]) -> dict[str, str]:
@@ -152,26 +169,34 @@ def analyse(trials: list[Row]) -> Report:
         found = published.compared(found, trials)
     caveats = about.get("caveats", "") + blind_caveat(about["blind_share"])
     made = [minimal_pairs.section(trials)] if select(trials, kind="variation") else []
+    details = (" ".join([found.details, *(section.text for section in made)]) + caveats).strip()
+    setting = {**found.opening.setting, **({"Limits": caveats.strip()} if caveats else {})}
     return replace(
         found,
-        finding=" ".join([found.finding, *(section.text for section in made)]) + caveats,
+        opening=replace(found.opening, setting=setting),
+        finding=f"{found.answer}\n{details}".strip(),
         summary={"latents": about["latents"], **found.summary},
         sections=found.sections + made,
     )
 
 
 def _join_presets(trials: list[Row], about: Row) -> Report:
-    reports, family = [], about.get("family", "Coconut")
+    """In the whole study, the conflict between slots and question gives the answer, the opening and the headline."""
+    reports, family = {}, about.get("family", "Coconut")
+    by_experiment = groupby(lambda row: row.get("experiment"), trials)
     for name in about["experiments"]:
-        own = [dissoc(row, "experiment") for row in select(trials, experiment=name)]
-        reports.append(gated(PRESETS[name].analyse(own), own, about.get("gate", GATE)))
-    summary = {key: value for one in reports for key, value in one.summary.items()}
+        own = [dissoc(row, "experiment") for row in by_experiment.get(name, [])]
+        reports[name] = gated(PRESETS[name].analyse(own), name, own, about.get("gate", GATE))
+    summary = {key: value for one in reports.values() for key, value in one.summary.items()}
     if "passed_gate" in summary:
-        summary["passed_gate"] = all(one.summary.get("passed_gate", True) for one in reports)
-    return Report(
-        f"{family}: {reports[0].title}" if len(reports) == 1 else f"What travels around {family}'s loop",
-        " ".join(one.finding for one in reports[:2]),
-        summary,
-        [section for one in reports for section in one.sections],
-        reports[min(1, len(reports) - 1)].headline,  # of the whole study, the channel conflict's
-    )
+        summary["passed_gate"] = all(one.summary.get("passed_gate", True) for one in reports.values())
+    main = reports.get("conflict", next(iter(reports.values())))
+    title, finding = f"{family}: {main.title}", main.finding
+    if len(reports) > 1:
+        details = [one.details or one.answer for one in list(reports.values())[:2] if one.details or one is not main]
+        title = f"What travels around {family}'s loop?"
+        finding = f"{main.answer}\n{' '.join([*details, *lens.noise_sentences(trials)])}"
+    sections = [section for one in reports.values() for section in one.sections]
+    opening = main.opening if main.opening.loop else opening_of(trials, None, main.opening.example)
+    opening = replace(opening, setting=setting_of(trials, INTERCHANGE if "passed_gate" in summary else None))
+    return replace(main, title=title, finding=finding, summary=summary, sections=sections, opening=opening)

@@ -155,10 +155,12 @@ class PaddedCoconut(LoopedCoconut):
         # The study's Jacobians aim at the output that writes a number, and Llama and Qwen write a space before it.
         self.closing = [model.vocabulary[END], *model.vocabulary.marked("1")[:-1]]
 
-    def rollout(self, prompts: Sequence[Sequence[int]]) -> Rollout:
+    def padded(self, prompts: Sequence[Sequence[int]]) -> list[list[int]]:
         longest = max(map(len, prompts))
-        rows = [[*prompt, *[PAD] * (longest - len(prompt))] for prompt in prompts]
-        return Rollout(self, torch.tensor(rows, device=self.device))
+        return [[*prompt, *[PAD] * (longest - len(prompt))] for prompt in prompts]
+
+    def rollout(self, prompts: Sequence[Sequence[int]]) -> Rollout:
+        return Rollout(self, torch.tensor(self.padded(prompts), device=self.device))
 
     def own_logits(self, inputs: Inputs, seeds: Sequence[int]) -> Logits:
         alone = super().own_logits

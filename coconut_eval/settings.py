@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from rlt.mechanism import settings as engine
 from rlt.options import Arm
-from rlt.settings import GATE, LARGEST, Count, Recipe, RunSettings, Settings, Share
+from rlt.settings import GATE, LARGEST, Count, Recipe, RunSettings, Settings, Share, TrainerSettings
 
 MAX_LATENTS = 32
 MAX_PROBLEMS = 20_000  # of a file, in one evaluation
@@ -121,7 +121,7 @@ class EvaluationSettings(RunSettings):
         if self.prompts and self.experiment in ENGINE_OPTIONS:
             return []
         if self.experiment == "reproduce":  # the published trace is of GSM8K
-            return ["conflict", *["trace"] * bool(self.data), "lens", "edit"]
+            return ["conflict", "trace", "lens", "edit"] if self.data else ["conflict", "lens", "edit"]
         return [name for name in get_args(Preset) if self.experiment in (name, "all")]
 
     @property
@@ -158,25 +158,29 @@ class EvaluationSettings(RunSettings):
 
     @model_validator(mode="after")
     def _options_are_used(self) -> Self:
-        used = {option for name in self.presets for option in PRESET_OPTIONS[name]} or {
-            *ENGINE_OPTIONS[self.experiment]
-        }
+        if self.presets:
+            used = {option for name in self.presets for option in PRESET_OPTIONS[name]}
+        else:
+            used = set(ENGINE_OPTIONS[self.experiment])
         if not self.takes_pairs:
             used.discard("prompts")
+        every = set(chain(*PRESET_OPTIONS.values(), *ENGINE_OPTIONS.values()))
         defaults = EvaluationSettings.model_construct()
-        for option in sorted({*chain(*PRESET_OPTIONS.values(), *ENGINE_OPTIONS.values())} - used):
+        for option in sorted(every - used):
             if attrgetter(option)(self) != attrgetter(option)(defaults):
-                users = [name for name, options in PRESET_OPTIONS.items() if option in options]
-                users += [
-                    f"{name} with prompts=" if name in PRESET_OPTIONS else name
-                    for name, options in ENGINE_OPTIONS.items()
-                    if option in options
-                ]
                 given = " with prompts=" if self.prompts and not self.presets else ""
                 raise ValueError(
-                    f"experiment={self.experiment}{given} does not use {option}, which is for {', '.join(users)}"
+                    f"experiment={self.experiment}{given} does not use {option}, which is for {_users_of(option)}"
                 )
         return self
+
+
+def _users_of(option: str) -> str:
+    users = [name for name, options in PRESET_OPTIONS.items() if option in options]
+    for name, options in ENGINE_OPTIONS.items():
+        if option in options:
+            users.append(f"{name} with prompts=" if name in PRESET_OPTIONS else name)
+    return ", ".join(users)
 
 
 class Architecture(Settings):
@@ -194,7 +198,7 @@ class Architecture(Settings):
         return self
 
 
-class TrainSettings(RunSettings):
+class TrainSettings(TrainerSettings):
     """`python -m coconut_eval.train`. Stage k replaces the first k text steps; the last drops all."""
 
     base: str | None = None  # a GPT-2, Llama or Qwen to fine-tune: hub id, folder or file
@@ -208,7 +212,8 @@ class TrainSettings(RunSettings):
     learning_rate: float | None = Field(None, gt=0)  # 2e-3 from scratch; with `base`, the original's 1e-4
     weight_decay: float = Field(0.1, ge=0)
     validate_every: Count = 250
-    processes: int = Field(1, ge=1, le=64)
+    processes: int = Field(1, ge=1, le=64)  # on each node
+    keep_every: Count | None = None  # steps between the models that a training keeps; none: only the last
     gate: Share = 0.98  # the validation accuracy that `passed_gate` asks for
 
     @model_validator(mode="after")
@@ -233,17 +238,23 @@ class TrainSettings(RunSettings):
 
     @property
     def blind(self) -> float:
-        return (0.0 if self.base else 0.95) if self.blind_share is None else self.blind_share
+        if self.blind_share is not None:
+            return self.blind_share
+        return 0.0 if self.base else 0.95
 
     @property
     def recipe(self) -> Recipe:
-        shared = self.model_dump(include={"batch_size", "weight_decay", "validate_every", "processes"})
+        shared = self.model_dump(include={"batch_size", "weight_decay", "validate_every", "processes", "keep_every"})
         return Recipe(learning_rate=self.learning_rate or (1e-4 if self.base else 2e-3), **shared)
 
 
-class MatchedSettings(RunSettings):
+class MatchedSettings(TrainerSettings):
     """`python -m coconut_eval.matched`. The budget of `steps * batch_size` examples covers all stages."""
 
     steps: int = Field(2000, ge=10)
     batch_size: int = Field(128, ge=1, le=65_536)
     pairs: int = Field(256, ge=1, le=4096)
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(batch_size=self.batch_size, learning_rate=3e-3, weight_decay=0.1, validate_every=100)

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
-from itertools import combinations_with_replacement, product
+from itertools import chain, combinations_with_replacement, cycle, product
 from typing import Literal
 
 from coconut_eval.data.problems import Problem
@@ -46,6 +46,7 @@ WORDINGS: dict[Split, tuple[str, ...]] = {
         "{name} has {c} shelves. Every shelf carries {amount}.",
     ),
 }
+ALL_WORDINGS = tuple(chain.from_iterable(WORDINGS.values()))
 ADDED = ("{a} red and {b} blue {items}", "{a} small and {b} large {items}", "{a} {items} plus {b} spare ones")
 SUBTRACTED = ("{a} {items} less {b} broken ones", "{a} {items} minus {b} lost ones")
 ALONE = ("{a} {items}", "{a} new {items}")
@@ -76,7 +77,11 @@ class Story:
     def values(self) -> tuple[int, ...]:
         """The result of each step. The last is the answer."""
         total = self.a + self.b
-        return (total, total * self.c, total * self.c + self.d)[0 if self.b else 1 : 3 if self.d else 2]
+        values = [total] if self.b else []
+        values.append(total * self.c)
+        if self.d:
+            values.append(total * self.c + self.d)
+        return tuple(values)
 
     @property
     def problem(self) -> Problem:
@@ -113,7 +118,8 @@ def tell(triple: Triple, steps: int, wordings: tuple[str, ...], rng: random.Rand
     """Put a triple into words, with a last step `+d` where `steps` needs one."""
     a, b, c = triple
     amount = rng.choice(ADDED if b > 0 else SUBTRACTED if b else ALONE)
-    sentences, d = [rng.choice(wordings).replace("{amount}", amount)], 0
+    sentences = [rng.choice(wordings).replace("{amount}", amount)]
+    d = 0
     if steps == 3 or not b:
         d = rng.choice([change for size in CHANGES for change in (size, -size) if (a + b) * c + change > 0])
         sentences.append(rng.choice(GAINS if d > 0 else LOSSES))
@@ -125,15 +131,11 @@ def tell(triple: Triple, steps: int, wordings: tuple[str, ...], rng: random.Rand
 def stories(split: Split, count: int, seed: int, steps: int = 2) -> list[Story]:
     """A split's stories in its own wordings. No triple recurs before all are used; `count` only truncates."""
     order = random.Random(f"{seed} {split}").sample(triples(split), len(triples(split)))
-    return [
-        tell(
-            order[index % len(order)],
-            steps,
-            WORDINGS[split],
-            random.Random(f"{seed} {split} {steps} {index}"),
-        )
-        for index in range(count)
-    ]
+    told = []
+    for index, triple in zip(range(count), cycle(order)):
+        rng = random.Random(f"{seed} {split} {steps} {index}")
+        told.append(tell(triple, steps, WORDINGS[split], rng))
+    return told
 
 
 @cache
@@ -146,12 +148,12 @@ def training_triples() -> tuple[Triple, ...]:
 
 def training_story(rng: random.Random) -> Story:
     """Triples are held out of training; wordings are not."""
-    return tell(rng.choice(training_triples()), rng.choice((2, 3)), sum(WORDINGS.values(), ()), rng)
+    return tell(rng.choice(training_triples()), rng.choice((2, 3)), ALL_WORDINGS, rng)
 
 
 def vocabulary() -> list[str]:
     """Every word, mark and number that a story or its steps can hold, in lower case."""
-    phrases = (*sum(WORDINGS.values(), ()), *ADDED, *SUBTRACTED, *ALONE, *GAINS, *LOSSES, *QUESTIONS)
+    phrases = (*ALL_WORDINGS, *ADDED, *SUBTRACTED, *ALONE, *GAINS, *LOSSES, *QUESTIONS)
     text = re.sub(r"\{\w+\}", "", " ".join([*NAMES, *ITEMS, *phrases, "="]))
     largest = max(SUMS) * max(MULTIPLIERS) + max(CHANGES)
     return [*map(str, range(1, largest + 1)), *sorted(set(re.findall(r"\w+|\S", text.lower())))]

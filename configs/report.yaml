@@ -12,9 +12,11 @@ analyses:
   rlt_train: rlt.training.job:analyse
   rlt_evaluate: rlt.mechanism.accuracy:analyse
   rlt_intervene: rlt.mechanism.programs.intervention_report:analyse
+  rlt_forming: rlt.mechanism.programs.forming:analyse
   rlt_probe: rlt.mechanism.programs.probing:analyse
   rlt_patch: rlt.mechanism.report:analyse
   rlt_trace: rlt.mechanism.programs.tracing:analyse
+  rlt_swap_text: rlt.mechanism.text.report:analyse
   rlt_study: rlt.studies.runner:analyse
   rlt_compare: rlt.comparison.report:analyse
   coconut_eval: coconut_eval.evaluation:analyse

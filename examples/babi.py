@@ -22,7 +22,8 @@ def questions(path: Path) -> Iterator[tuple[str, str, str]]:
     for line in path.read_text(encoding="utf-8").splitlines():
         number, _, text = line.partition(" ")
         if number == "1":
-            facts, stories = [], stories + 1
+            facts = []
+            stories += 1
         sentence, *labels = (part.strip() for part in text.split("\t"))
         if labels:
             yield " ".join([*facts, sentence]), labels[0], f"{path.stem}-{stories}"

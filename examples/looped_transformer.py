@@ -28,8 +28,10 @@ WIDTH, HEADS, RECURRENCES = 32, 4, 4
 class Network(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.positions = nn.Embedding(len(WORDS), WIDTH), nn.Embedding(LENGTH + 2, WIDTH)
-        self.project, self.join = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.embedding = nn.Embedding(len(WORDS), WIDTH)
+        self.positions = nn.Embedding(LENGTH + 2, WIDTH)
+        self.project = nn.Linear(WIDTH, 3 * WIDTH)
+        self.join = nn.Linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
         self.first_norm, self.second_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, len(WORDS))
@@ -95,49 +97,64 @@ class Adapter(rlt.Looped):
 
 def follow(moves):
     """The ball's cup after each move."""
-    cups = ["a"]
+    cup, cups = "a", []
     for move in moves:
-        cups.append(move.replace(cups[-1], "") if move != "stay" and cups[-1] in move else cups[-1])
-    return cups[1:]
+        if move != "stay" and cup in move:
+            cup = move.replace(cup, "")  # the other cup of the two
+        cups.append(cup)
+    return cups
 
 
-def write_pairs(programs, path):
-    """A donor differs from its recipient in one of the first two moves. The label is the cup after those."""
-    with Path(path).open("w", newline="") as file:
-        rows = csv.writer(file)
-        rows.writerow(["recipient", "recipient_answer", "recipient_label", "donor", "donor_answer", "donor_label"])
-        for recipient, donor in programs:
-            rows.writerow(
-                [cell for one in (recipient, donor) for cell in (" ".join(one), follow(one)[-1], follow(one)[1])]
-            )
-
-
-def main():
-    torch.manual_seed(0)
-    programs = list(itertools.product(MOVES, repeat=LENGTH))
-    random.Random(0).shuffle(programs)
+def choose_pairs(programs, count):
+    """A donor differs from its recipient in one of the first two moves. No program is used twice."""
     unused, pairs = set(programs), []
     for recipient in programs:
         for place, move in itertools.product((0, 1), MOVES):
             donor = (*recipient[:place], move, *recipient[place + 1 :])
-            if len(pairs) < 200 and {recipient, donor} <= unused and follow(recipient)[-1] != follow(donor)[-1]:
+            if {recipient, donor} <= unused and follow(recipient)[-1] != follow(donor)[-1]:
                 pairs.append((recipient, donor))
                 unused -= {recipient, donor}
-    write_pairs(pairs, "pairs.csv")
+    return pairs[:count]
 
-    training = sorted(unused)  # no prompt of a pair is trained on
-    tokens = torch.tensor([Adapter.prompter.prompt(" ".join(moves)) for moves in training])
-    targets = torch.tensor([[WORDS.index(cup) for cup in follow(moves)] for moves in training])
+
+def write_pairs(pairs, path):
+    def cells(moves):
+        """The prompt, its answer, and as its label the cup after two moves."""
+        cups = follow(moves)
+        return [" ".join(moves), cups[-1], cups[1]]
+
+    with Path(path).open("w", newline="") as file:
+        rows = csv.writer(file)
+        rows.writerow(["recipient", "recipient_answer", "recipient_label", "donor", "donor_answer", "donor_label"])
+        for recipient, donor in pairs:
+            rows.writerow(cells(recipient) + cells(donor))
+
+
+def train(programs):
+    tokens = torch.tensor([Adapter.prompter.prompt(" ".join(moves)) for moves in programs])
+    targets = torch.tensor([[WORDS.index(cup) for cup in follow(moves)] for moves in programs])
     network, steps = Network(), 900
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
     for _ in range(steps):
         rows = torch.randint(len(tokens), (64,))
         optimizer.zero_grad()
-        F.cross_entropy(network(tokens[rows])[:, 1:].flatten(0, 1), targets[rows].flatten()).backward()
+        logits = network(tokens[rows])[:, 1:]  # the start token has no cup
+        F.cross_entropy(logits.flatten(0, 1), targets[rows].flatten()).backward()
         nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
         schedule.step()
+    return network
+
+
+def main():
+    torch.manual_seed(0)
+    programs = list(itertools.product(MOVES, repeat=LENGTH))
+    random.Random(0).shuffle(programs)
+    pairs = choose_pairs(programs, 200)
+    write_pairs(pairs, "pairs.csv")
+    in_pairs = set(itertools.chain.from_iterable(pairs))
+    network = train(sorted(set(programs) - in_pairs))
     save_file(network.state_dict(), "looped.safetensors")
 
 

@@ -37,7 +37,8 @@ class LSTM(Recurrent):
         return State(zeros, zeros)
 
     def step(self, state: State, tokens: Tokens) -> tuple[Logits, State]:
-        (hidden, cell), outputs = state, []
+        hidden, cell = state
+        outputs = []
         for embedded in self.dropout(self.embedding(tokens)).unbind(1):
             write, forget, read, value = self.gates(torch.cat([embedded, hidden], dim=1)).chunk(4, dim=1)
             cell = (forget + self.forget_bias).sigmoid() * cell + write.sigmoid() * value.tanh()

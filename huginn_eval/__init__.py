@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from huginn_eval.depth.model import DepthModel
+    from huginn_eval.training.learner import DepthLearner, Registers
     from rlt.runs.results import Results
 
 
@@ -15,6 +16,17 @@ def load(
     from huginn_eval.loading import checkpoint
 
     return checkpoint.load(source, dtype, device, check_code)
+
+
+def lightning(*overrides: str) -> tuple["DepthLearner", "Registers"]:
+    """The two modules that `python -m huginn_eval.train` would fit with these overrides, for a Trainer of your own."""
+    from huginn_eval.settings import TrainSettings
+    from huginn_eval.training.learner import DepthLearner, Registers
+    from rlt.cli import compose
+
+    settings = compose("huginn_train", TrainSettings, *overrides)
+    settings.require_no_trainer()
+    return DepthLearner(settings), Registers(settings)
 
 
 def evaluate(**options: Any) -> "Results":

@@ -4,10 +4,12 @@ from huginn_eval.loading.subject import candidates
 from huginn_eval.prompts.choice import choose_pairs
 from huginn_eval.settings import EvalSettings
 from rlt.engine.cases import encode
+from rlt.mechanism import described
 from rlt.mechanism.suite import lacks_channel, run_suite
 from rlt.runs import live
 from rlt.runs.provenance import describe_device, digest
 from rlt.runs.results import Results
+from rlt.tasks.register import Register
 
 # What `all` runs: the published study's experiments on a looped model, on its control, and on a loop that has
 # no injection to set against its state.
@@ -31,4 +33,6 @@ def evaluate(settings: EvalSettings) -> Results:
     held = [[type(model), *live.classes_in(model.module)] for model in models.values()]
     looped_study = WITHOUT_INJECTION if lacks_channel(first.channels, "injection") else STUDY
     study = CONTROL_STUDY if first.is_decoder else looped_study
-    return run_suite("huginn_eval", settings, settings, models, pairs, study, hashes, held)
+    on_programs = bool(pairs) and all(pair.kind == Register.name for pair in pairs)
+    about = [described.task(Register.name, Register)] if on_programs else []
+    return run_suite("huginn_eval", settings, settings, models, pairs, study, hashes, held, about)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from rlt.mechanism.settings import Options, RoleArm
-from rlt.settings import Count, Recipe, RunSettings, Settings
+from rlt.settings import Count, Recipe, RunSettings, Settings, TrainerSettings
 
 Arm = RoleArm  # every arm on a depth family is defined by the roles of its channels
 
@@ -51,7 +51,7 @@ class EvalSettings(Options, RunSettings):
         return self
 
 
-class TrainSettings(RunSettings, Recipe):
+class TrainSettings(TrainerSettings, Recipe):
     """A step's depth is `min_recurrences` plus a Poisson draw whose rate is log-normal."""
 
     family: Literal["huginn", "ouro", "parcae"] = "huginn"
@@ -70,6 +70,10 @@ class TrainSettings(RunSettings, Recipe):
     recurrences: Depth = 8  # for validation, and the checkpoint's default
     batch_size: int = Field(64, ge=1, le=65_536)
     validate_every: Count = 200
+
+    @property
+    def recipe(self) -> Recipe:
+        return self
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:

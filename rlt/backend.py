@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_modules
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 BECAUSE = ", because "
@@ -25,11 +26,15 @@ class Unsure(Exception):
     """A fast path cannot be sure to give what plain torch gives. The message is the reason."""
 
 
+class FastMode(TorchFunctionMode):
+    """A torch mode that is itself a fast path, so that other fast paths need not hear of it."""
+
+
 @dataclass
 class Usage:
     """The ways in which a model has been run."""
 
-    fast: bool = False
+    fast: str = ""  # the fast path that ran, if any: "fused" on a CPU, "graphed" on a GPU
     reasons: list[str] = field(default_factory=list)  # for plain torch, where a fast path was on offer
     announced: bool = False
 
@@ -37,7 +42,7 @@ class Usage:
         plain = f"plain{BECAUSE}{self.reasons[0]}" if self.reasons else "plain"
         if not self.fast:
             return plain
-        return f"partly fused and partly {plain}" if self.reasons else "fused"
+        return f"partly {self.fast} and partly {plain}" if self.reasons else self.fast
 
 
 _usage = [Usage()]  # the process's, and then that of each run under way
@@ -71,8 +76,8 @@ def so_far() -> str:
     return _usage[-1].in_words()
 
 
-def ran_fast() -> None:
-    _usage[-1].fast = True
+def ran_fast(way: str = "fused") -> None:
+    _usage[-1].fast = way
 
 
 def ran_plain(reason: str) -> None:
@@ -89,7 +94,7 @@ def ran_as(words: str) -> None:
     """Take over what another run's provenance says."""
     way, _, reason = words.partition(BECAUSE)
     if way != "plain":
-        ran_fast()
+        ran_fast(way.removeprefix("partly ").split()[0])
     if reason:
         ran_plain(reason)
 
@@ -99,14 +104,15 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def require_ordinary_torch() -> None:
+def require_ordinary_torch(device_type: str = "cpu") -> None:
     """Torch can be told to change what every operation does. A fast path would not hear of it."""
     modes = torch.overrides._get_current_function_mode_stack()
-    if torch._C._len_torch_dispatch_stack() or not all(type(mode) is DeviceContext for mode in modes):
+    harmless = all(type(mode) is DeviceContext or isinstance(mode, FastMode) for mode in modes)
+    if torch._C._len_torch_dispatch_stack() or not harmless:
         raise Unsure("a torch mode watches every operation")
     if in_forward_mode():
         raise Unsure("a forward-mode derivative is being taken")
-    if torch.is_autocast_enabled("cpu"):
+    if torch.is_autocast_enabled(device_type):
         raise Unsure("autocast is on")
     if torch.jit.is_tracing():
         raise Unsure("the model is being traced")

@@ -20,7 +20,8 @@ from rlt.runs.files import FORMAT, Row, read_json, require_format, write_json
 from rlt.runs.provenance import describe_device, digest, versions
 from rlt.runs.source import source_hash
 from rlt.runs.weights import evaluation_mode, fingerprint, read_tensors, write_tensors
-from rlt.tasks import Examples, Programs, Task, Text, make_task
+from rlt.sums import greedy_sums
+from rlt.tasks import Addition, Examples, Programs, Task, Text, make_task
 from rlt.token_loop import ExampleLoop, TokenLoop
 
 SIBLINGS = ("coconut_small", "huginn_small", "ouro_small")  # shipped beside ours, and loaded by their own packages
@@ -38,15 +39,16 @@ def model_class(kind: str) -> type[Recurrent]:
 
 @torch.inference_mode(False)  # weights that are made in that mode can have no part in a gradient
 def build(architecture: Architecture, task: Task) -> Recurrent:
-    model, sizes = model_class(architecture.kind), (task.vocabulary, len(task.answers))
+    model = model_class(architecture.kind)
+    arguments = (architecture, task.vocabulary, len(task.answers))
     try:
-        inspect.signature(model).bind(architecture, *sizes, **architecture.options)
+        inspect.signature(model).bind(*arguments, **architecture.options)
     except TypeError as error:
         raise ValueError(
             f"the options of the model {architecture.kind} are wrong, or its constructor does not start with "
             f"(config, vocabulary, classes): {error}"
         ) from None
-    return model(architecture, *sizes, **architecture.options)
+    return model(*arguments, **architecture.options)
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,16 @@ class Checkpoint:
 
     def answer_each(self, programs: Sequence[Sequence[int]]) -> list[str]:
         """The model's answer to each of these programs, which may differ in length."""
-        lengths, answers = np.array([len(program) for program in programs]), np.empty(len(programs), dtype=int)
+        lengths, answers = np.array([len(program) for program in programs]), np.empty(len(programs), dtype=object)
         for length in np.unique(lengths):
             rows = np.flatnonzero(lengths == length)
-            answers[rows] = self.answer(np.array([programs[row] for row in rows.tolist()]))
-        return [self.task.answers[answer] for answer in answers]
+            answers[rows] = self._answer_texts(np.array([programs[row] for row in rows.tolist()]))
+        return answers.tolist()
+
+    def _answer_texts(self, programs: Programs) -> list[str]:
+        if isinstance(self.task, Addition):
+            return greedy_sums(self.model, self.task, programs)
+        return [self.task.answers[answer] for answer in self.answer(programs)]
 
     def generate(self, prompt: str = "", tokens: int = 200, temperature: float = 1.0, seed: int = 0) -> str:
         """The prompt and so many more tokens, from a model of text. At temperature 0, each is the likeliest."""
@@ -139,20 +146,13 @@ def load(
     """
     describe_device(device)
     import_plugin(plugin)
-    cards = shipped("checkpoints").glob("*/model.json")
-    names = sorted(card.parent.name for card in cards if card.parent.name not in SIBLINGS)
-    folder = shipped("checkpoints") / source if source in names else Path(source).expanduser()
-    if folder.name in ("model.json", "model.safetensors"):
-        folder = folder.parent
+    folder = _folder_of(source)
     path = folder / "model.json"
-    if not path.is_file():
-        if (folder / "work" / "checkpoint.pt").exists():
-            raise ValueError(f"the training in {folder} has not finished; run its command again to resume it")
-        raise ValueError(f"{source} is neither a folder with a model.json nor a shipped name: {', '.join(names)}")
     about = read_json(path)
     require_format(about, path)
     try:
-        architecture, choice = Architecture(**about["architecture"]), TaskChoice(**about["task"])
+        architecture = Architecture(**about["architecture"])
+        choice = TaskChoice(**about["task"])
     except (KeyError, TypeError, ValidationError) as error:
         raise ValueError(f"{path} does not describe a model of rlt.train and its task") from error
     task = make_task(choice.name, choice.options)
@@ -168,6 +168,19 @@ def load(
     if check_code and "witness" in about:
         _check_code(about["witness"], model, task, str(source))
     return Checkpoint(model.to(device), task, folder.resolve().name, about)
+
+
+def _folder_of(source: str | Path) -> Path:
+    cards = shipped("checkpoints").glob("*/model.json")
+    names = sorted(card.parent.name for card in cards if card.parent.name not in SIBLINGS)
+    folder = shipped("checkpoints") / source if source in names else Path(source).expanduser()
+    if folder.name in ("model.json", "model.safetensors"):
+        folder = folder.parent
+    if (folder / "model.json").is_file():
+        return folder
+    if (folder / "work" / "checkpoint.pt").exists():
+        raise ValueError(f"the training in {folder} has not finished; run its command again to resume it")
+    raise ValueError(f"{source} is neither a folder with a model.json nor a shipped name: {', '.join(names)}")
 
 
 def _check_code(seen: Row, model: Recurrent, task: Task, name: str) -> None:
@@ -186,4 +199,4 @@ def _words(task: Task) -> str:
 def _code(model: Recurrent) -> str | None:
     """Where this is unchanged, so is the computation, and loading need not run the witness."""
     held = live.describe(model)
-    return held and digest([source_hash(), versions(), held])
+    return digest([source_hash(), versions(), held]) if held else None

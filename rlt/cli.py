@@ -1,5 +1,6 @@
 """The one place that knows Hydra: overrides in, validated settings out, and plain error messages."""
 
+import atexit
 import gc
 import pkgutil
 import re
@@ -26,9 +27,13 @@ from rlt.studies.own_file import read_study
 
 S = TypeVar("S", bound=Settings)
 
+NEW_OBJECTS = 10_000  # between searches for garbage. Trials and late imports make many objects, and little garbage
+
 
 def main(name: str, schema: type[Settings], function: str) -> None:
     """Run `function` ("module:name", imported only when needed) on the settings of `configs/<name>.yaml`."""
+    gc.set_threshold(NEW_OBJECTS)
+    atexit.register(gc.freeze)  # or Python would search all of torch for garbage, as the process ends
     _register(name, schema)
     try:
         sys.argv[1:] = [_readable(word, sweeping=bool({"-m", "--multirun"} & {*sys.argv})) for word in sys.argv[1:]]

@@ -14,6 +14,7 @@ from rlt.engine.conformance import check_model
 from rlt.engine.looped import Looped
 from rlt.engine.pairs import Pair
 from rlt.mechanism.programs.pairs import task_pairs
+from rlt.mechanism.programs.subject import task_in_words
 from rlt.mechanism.settings import ExamineSettings
 from rlt.mechanism.suite import run_suite
 from rlt.plugins import import_plugin
@@ -42,8 +43,10 @@ def command(settings: ExamineSettings, own: Looped | checkpoint.Checkpoint | Non
     subject = own or _from_plugin(settings) or _from_checkpoint(settings)
     pairs: Sequence[Pair] = read_pairs(settings.prompts) if settings.prompts else []
     model: Looped
+    about = []
     if isinstance(subject, checkpoint.Checkpoint):
         model, name, held = subject.looped(), subject.name, [subject.model, subject.task]
+        about = [] if pairs else [task_in_words(subject)]
         pairs = pairs or task_pairs(subject.task, settings.pairs, settings.seed)
     else:
         model, name, held = subject, settings.model, [subject.module, subject]
@@ -51,7 +54,7 @@ def command(settings: ExamineSettings, own: Looped | checkpoint.Checkpoint | Non
         raise ValueError(f"{name} has no pairs of its own; give a file of them as prompts=FILE")
     texts = [text for pair in pairs[:CHECKED_PAIRS] for text in pair.prompts.values()]
     check_model(model, texts or [str(settings.prompt)])
-    return run_suite("rlt", settings, settings, {name: model}, pairs, held=[*held, plugin])
+    return run_suite("rlt", settings, settings, {name: model}, pairs, held=[*held, plugin], about=about)
 
 
 def _plugin_models(file: str | None) -> dict[str, type[Looped]]:

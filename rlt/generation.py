@@ -15,13 +15,13 @@ def generate(model: Recurrent, task: Text, prompt: str, tokens: int, temperature
     if not (tokens >= 0 and temperature >= 0):
         raise ValueError(f"tokens and temperature must be at least 0, not {tokens} and {temperature}")
     given, start = task.parse(prompt), len(task.symbols)
-    ids, state, room = list(given), None, 0
+    ids, state, room, device = list(given), None, 0, model.device_of_weights()
     with evaluation_mode(model):
         for number in range(tokens):
             if not room:
                 kept = (task.context - 1) // (2 if number else 1)
                 state, unread, room = model.initial_state(1), [start, *ids[max(0, len(ids) - kept) :]], task.context
-            logits, state = model.step(state, torch.tensor([unread], device=model.device_of_weights()))
+            logits, state = model.step(state, torch.tensor([unread], device=device))
             room -= len(unread)
             unread = [_draw(logits[0, -1].cpu(), temperature, derive(seed, "generate", number))]
             ids += unread

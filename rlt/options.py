@@ -5,16 +5,25 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from rlt.settings import GATE, LARGEST, Count, Narrowed, Recipe, RunSettings, Settings, Share
+from rlt.settings import GATE, LARGEST, Count, Narrowed, Recipe, RunSettings, Settings, Share, TrainerSettings
 
 LONGEST = 16_384  # tokens in a program; attention makes time grow with its square
 MOST_PROGRAMS = 1_000_000
 MOST_BATCH_TOKENS = 2**21  # the default model keeps 25 KB for each token's backward pass
 
-FILE_OPTIONS = ("data", "validation", "test", "tokenizer", "held_out", "context", "training.short_first")
+FILE_OPTIONS = (
+    "data",
+    "validation",
+    "test",
+    "tokenizer",
+    "held_out",
+    "validation_first",
+    "context",
+    "training.short_first",
+)
 SAMPLER_OPTIONS = ("task.options", "curriculum", "lengths", "training.supervise", "training.gate_needs_full_length")
 FILE_TASKS = {  # with the options that each leaves unread
-    "examples": (*SAMPLER_OPTIONS, "context", "programs", "training.validation_programs"),
+    "examples": (*SAMPLER_OPTIONS, "validation_first", "context", "programs", "training.validation_programs"),
     "text": (*SAMPLER_OPTIONS, "training.gate", "training.short_first"),
 }
 
@@ -28,7 +37,12 @@ def _sorted_lengths(lengths: tuple[int, ...]) -> tuple[int, ...]:
 Length = Annotated[int, Field(ge=1, le=LONGEST)]
 Lengths = Annotated[tuple[Length, ...], AfterValidator(_sorted_lengths)]
 Programs = Annotated[int, Field(ge=1, le=MOST_PROGRAMS)]
+Attention = Literal["softmax", "latest"]  # latest: stick-breaking, which reads the newest entry that matches
 Files = str | Annotated[tuple[str, ...], Field(min_length=1)] | None
+
+
+def file_names(files: Files) -> tuple[str, ...]:
+    return (files,) if isinstance(files, str) else files or ()
 
 
 class Architecture(Settings):
@@ -48,6 +62,9 @@ class Architecture(Settings):
     )  # 1: every token (RLT-1); more: chunks (RLT-2); 0: never (RLT-0)
     encoder_window: Count | None = None  # none: the whole prefix
     memory_window: Count | None = None  # none: the whole prefix
+    memory_attention: Attention = "softmax"
+    window_attention: Attention = "softmax"
+    separators: tuple[Annotated[int, Field(ge=0)], ...] = ()  # symbols, by number, from which places are counted
     dropout: float = Field(0.0, ge=0, lt=1)
     options: dict[str, Any] = Field(default_factory=dict)  # for the constructor of a plugin's model
 
@@ -64,6 +81,10 @@ class Architecture(Settings):
         """The rules of one of our models. They hold for its subclasses too, whose kind has another name."""
         if kind in ("rlt", "transformer") and self.width % (2 * self.heads):
             raise ValueError(f"width {self.width} does not divide into {self.heads} heads of even width")
+        if kind in ("gru", "transformer") and self.separators:
+            raise ValueError(f"separators is an option of the RLT, which a {kind} would ignore")
+        if kind == "rlt" and self.separators and self.width < 16:
+            raise ValueError(f"separators needs a width of at least 16 to hold the code of a place, not {self.width}")
         if kind == "rlt" and self.tied and self.encoder_depth != self.decoder_depth:
             raise ValueError("tied cores need equal encoder_depth and decoder_depth; or set model.tied=false")
 
@@ -109,7 +130,7 @@ class HeldOut(Settings):
     test: float = Field(0.1, gt=0, lt=0.5)
 
 
-class TrainSettings(RunSettings):
+class TrainSettings(TrainerSettings):
     plugin: str | None = None
     task: TaskChoice = TaskChoice()
     model: Architecture = Architecture()
@@ -122,13 +143,18 @@ class TrainSettings(RunSettings):
     test: Files = None
     tokenizer: str | None = None
     held_out: HeldOut = HeldOut()
+    validation_first: bool = False  # hold the validation out of a text's start, and not from just before the test
     context: Length = 128  # the tokens in a window of text
+
+    @property
+    def recipe(self) -> TrainingRecipe:
+        return self.training
 
     @property
     def files(self) -> dict[str, tuple[str, ...]]:
         """By split, for those that have any."""
         given = {"training": self.data, "validation": self.validation, "test": self.test}
-        return {split: (names,) if isinstance(names, str) else names for split, names in given.items() if names}
+        return {split: file_names(names) for split, names in given.items() if names}
 
     @model_validator(mode="after")
     def _batch_fits(self) -> Self:
@@ -137,11 +163,19 @@ class TrainSettings(RunSettings):
         return self
 
     @model_validator(mode="after")
+    def _sums_are_supervised_whole(self) -> Self:
+        if self.task.name == "addition" and self.training.supervise == "final":
+            raise ValueError("task=addition needs training.supervise=prefixes, or only its last carry would be taught")
+        return self
+
+    @model_validator(mode="after")
     def _options_suit_the_task(self) -> Self:
         """An option that the task never reads would seem to have had an effect."""
         name = self.task.name
         if name in FILE_TASKS and not self.data:
             raise ValueError(f"task={name} needs a file to train on, as data=FILE")
+        if self.validation_first and self.validation:
+            raise ValueError("validation_first holds the validation out of data=, so it cannot go with validation=")
         for option in FILE_TASKS.get(name, FILE_OPTIONS):
             if attrgetter(option)(self) != attrgetter(option)(TrainSettings.model_construct()):
                 hint = f"; train on a file with task={' or task='.join(FILE_TASKS)}" if name not in FILE_TASKS else ""
@@ -185,6 +219,14 @@ class InterveneSettings(ExperimentSettings):
     gate: Share = GATE  # below this accuracy at a length, no conclusion is drawn there
 
 
+class FormingSettings(ExperimentSettings):
+    length: Length | None = None  # none: 16, or the nearest that the task has
+    pairs: Annotated[int, Field(ge=1, le=100_000)] = 256
+    step: Length | None = None  # tokens read before the swap; none: the midpoint
+    arms: tuple[str, ...] | None = None  # none: each channel alone
+    gate: Share = GATE  # below this accuracy of the last model, no conclusion is drawn
+
+
 class ProbeSettings(ExperimentSettings):
     length: Annotated[int, Field(ge=2, le=256)] | None = None  # none: 16, or the nearest that the task has
     channels: tuple[str, ...] | None = None  # none: all that the model has
@@ -210,7 +252,25 @@ class PatchSettings(ExperimentSettings):
     gate: Share = GATE
 
 
-STUDIES = ("register", "lookup", "generalization", "matched")
+class SwapTextSettings(ExperimentSettings):
+    checkpoint: str = "shakespeare"
+    data: Files = None  # the training's own files, of which only the test split is used; or other text
+    length: Annotated[int, Field(ge=3, le=LONGEST)] | None = None  # of a passage; none: the training's context
+    step: Length | None = None  # tokens read before the swap; none: the midpoint
+    pairs: Annotated[int, Field(ge=4, le=100_000)] = 512  # at most
+    arms: tuple[str, ...] | None = None  # none: each channel alone, and the study's joint arms
+    extra_arms: dict[str, Arm] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _suits_text(self) -> Self:
+        if not self.data:
+            raise ValueError("rlt.swap_text needs a text to measure on, as data=FILE")
+        if any(arm.source == "same_register" for arm in self.extra_arms.values()):
+            raise ValueError("a text has no register, so an arm's source cannot be same_register")
+        return self
+
+
+STUDIES = ("register", "lookup", "generalization", "matched", "text")
 FolderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]*$", max_length=100)]
 
 
@@ -233,10 +293,12 @@ class Study(Settings):
 
 class StudySettings(RunSettings):
     study: Study = Study()
+    data: Files = None  # for each of the study's commands that takes this option
     jobs: Count | None = None  # runs side by side; none: one for each core, or one on a GPU
 
 
 class ReportSettings(Settings):
     run: str | None = None
     logger: Literal["wandb", "none"] = "none"
+    pdf: bool = False  # also write each figure as a PDF
     analyses: dict[str, str] = Field(default_factory=dict)

@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from types import ModuleType
 
 from rlt import backend
 from rlt.models.controls import GRU, Transformer
@@ -39,14 +40,19 @@ def import_plugin(file: str | Path | None) -> str | None:
     content = hashlib.sha256(b"".join(source.read_bytes() for source in chain(*modules.values()))).hexdigest()
     if _imported.get(path) != content:
         _import_anew(path, modules)
-    for value in vars(importlib.import_module(path.stem)).values():
-        if isinstance(value, type) and "name" in vars(value):  # another file may have taken the name since
+    _register(importlib.import_module(path.stem))
+    _imported[path] = content
+    return content
+
+
+def _register(plugin: ModuleType) -> None:
+    """A class registers itself when it is defined, but another file may have taken its name since."""
+    for value in vars(plugin).values():
+        if isinstance(value, type) and "name" in vars(value):
             if issubclass(value, Task):
                 TASKS[value.name] = value
             elif issubclass(value, Recurrent):
                 KINDS[value.name] = value
-    _imported[path] = content
-    return content
 
 
 def _import_anew(plugin: Path, modules: dict[str, list[Path]]) -> None:
@@ -76,8 +82,9 @@ def _ours() -> str | None:
 
 def _own_modules(plugin: Path) -> dict[str, list[Path]]:
     """The files of the plugin, and of each module or package beside it that it leads to."""
-    modules, waiting = {plugin.stem: [plugin]}, [plugin]
-    for source in waiting:
+    modules = {plugin.stem: [plugin]}
+    waiting = [plugin]
+    for source in waiting:  # which grows as more files are found
         for name in _imports(source):
             if name not in (*modules, *PACKAGES) and (files := _files_beside(plugin, name)):
                 modules[name] = files
@@ -98,7 +105,11 @@ def _imports(source: Path) -> list[str]:
 def _files_beside(plugin: Path, name: str) -> list[Path]:
     """The files of a module, if importing that name finds it in the plugin's folder."""
     file, folder = plugin.parent / f"{name}.py", plugin.parent / name
-    spec = importlib.util.find_spec(name) if "." not in name and (file.exists() or folder.exists()) else None
-    if spec and folder in [Path(place).resolve() for place in spec.submodule_search_locations or ()]:
+    if "." in name or not (file.exists() or folder.exists()):
+        return []
+    spec = importlib.util.find_spec(name)
+    if spec is None:
+        return []
+    if folder in [Path(place).resolve() for place in spec.submodule_search_locations or ()]:
         return sorted(folder.rglob("*.py"))
-    return [file] if spec and Path(spec.origin or "").resolve() == file else []
+    return [file] if Path(spec.origin or "").resolve() == file else []

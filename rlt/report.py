@@ -27,7 +27,7 @@ def report(settings: ReportSettings) -> "Results":
     if settings.run is None:
         raise ValueError("name the run to rebuild, with run=FOLDER")
     analysis = partial(analysis_of, analyses=settings.analyses, run=settings.run)
-    return rebuild(Path(settings.run).expanduser(), analysis, settings.logger == "wandb")
+    return rebuild(Path(settings.run).expanduser(), analysis, settings.logger == "wandb", settings.pdf)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,3 +26,22 @@ def seeded_torch(seed: int, *address: int | str) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive(seed, *address))
         yield
+
+
+@contextmanager
+def repeatable_sums(device: str) -> Iterator[None]:
+    """On a GPU, some gradients, such as an embedding's, are otherwise summed in an order that differs by run.
+
+    Torch warns of any operation that has no repeatable form.
+    """
+    if torch.device(device).type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    memory: Any = torch.utils.deterministic
+    fills, memory.fill_uninitialized_memory = memory.fill_uninitialized_memory, False  # a kernel for each new tensor
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        memory.fill_uninitialized_memory = fills

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -61,6 +62,52 @@ class Checkout:
 @pytest.fixture
 def checkout(tmp_path):
     return Checkout(tmp_path / "checkout")
+
+
+PRELOAD = [
+    "rlt.training.loop",
+    "rlt.training.job",
+    "rlt.models.fused.function",
+    "rlt.mechanism.intervention",
+    "rlt.mechanism.programs.probing",
+    "coconut_eval.evaluation",
+    "coconut_eval.training.run",
+    "huginn_eval.evaluation",
+    "huginn_eval.training.run",
+    "matplotlib.backends.backend_agg",
+    "matplotlib.backends.backend_svg",
+    "numba",
+]
+FORKED = """
+import os, runpy, signal, sys
+os.environ.update(env)
+os.chdir(cwd)
+os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+sys.argv = line
+runpy.run_module(line[0], run_name="__main__", alter_sys=True)
+"""
+
+
+@pytest.fixture
+def forked(tmp_path, tmp_path_factory):
+    """Starts a command as `command` does, from a server that has already made the imports. `log` has its stderr."""
+    context, started = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(PRELOAD)
+    logs = tmp_path_factory.mktemp("logs")
+
+    def start(module, *arguments, env=None, cwd=tmp_path):
+        log = logs / f"{len(started)}.txt"
+        names = {"line": [module, *map(str, arguments)], "env": os.environ | (env or {}), "cwd": cwd, "log": log}
+        process = context.Process(target=exec, args=(FORKED, names))
+        process.start()
+        process.log = log
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The manual's examples run, and its commands and links exist."""
 
+import os
 import re
 import runpy
 import shlex
@@ -8,7 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
 
+import rlt
 from rlt import cli
 
 ROOT = Path(__file__).parent.parent
@@ -19,6 +23,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def commands(page):
     lines = "".join(blocks(page, "(?:ba)?sh")).replace("\\\n", "").splitlines()
     return [shlex.split(line, comments=True)[2:] for line in lines if re.match(r"python -m (?!benchmarks)", line)]
@@ -26,8 +35,12 @@ def commands(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_make_targets_exist(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for file, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not heading or heading in anchors(target), f"{file}#{heading}"
+    for image in re.findall(r'<img src="(.*?)"', page.read_text()):
+        assert (page.parent / image).exists(), image
     for target in re.findall(r"(?:^|`)make ([a-z-]+)", page.read_text(), re.MULTILINE):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
 
@@ -51,19 +64,55 @@ def test_every_command_has_valid_settings(page, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_examples_run(page, command, tmp_path):
-    """A block that starts with `# NAME.py` is a file. The others run in order, as the cells of a notebook would."""
+def test_examples_run_and_print_what_they_promise(page, command, tmp_path):
+    """A block that starts with `# NAME.py` is a file. The others run in order, as the cells of a notebook would.
+
+    Shell commands run only in the tutorials. A comment after a `print` is a line of the output.
+    """
     cells = []
-    for block in blocks(page, "python"):
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
         if name := re.match(r"# (\w+\.py)\n", block):
             (tmp_path / name[1]).write_text(block)
-        else:
+        elif language == "python":
             cells.append(block)
-    (tmp_path / "cells.py").write_text("\n".join(cells))
-    done = command("cells")
+        elif language == "sh" and page.name.startswith("tutorial"):
+            cells.append(f"subprocess.run(['bash', '-ec', {block!r}], check=True, stdout=subprocess.DEVNULL)")
+    script = "\n".join(["import subprocess", *cells])
+    (tmp_path / "cells.py").write_text(script)
+    done = command("cells", env={"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"})
     assert done.returncode == 0, done.stderr[-3000:]
-    for promised in re.findall(r"^print\(.*\)  # (.*)$", "\n".join(cells), re.MULTILINE):
-        assert promised in done.stdout.splitlines()
+    unread = iter(done.stdout.splitlines())  # so that each promise needs a line of its own, in order
+    for promised in re.findall(r"^print\(.*\)  # (.*)$", script, re.MULTILINE):
+        assert promised in unread, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("row", "channels"),
+    [
+        ("Recipient, given the donor's output state", ["output_state"]),
+        ("Recipient, given all else", ["decoder_kv", "encoder_memory", "encoder_kv"]),
+    ],
+)
+def test_the_readmes_worked_pair(row, channels):
+    model = rlt.load("register").looped()
+    recipient = rlt.Rollout(model, torch.tensor([model.prompter.prompt("+3 neg +2")]))
+    donor = rlt.Rollout(model, torch.tensor([model.prompter.prompt("+2 +2 +2")]))
+    swapped = rlt.run_arm(recipient, [rlt.Write(rlt.Site(name, step=3)) for name in channels], donor=donor)
+    (line,) = [line for line in (ROOT / "README.md").read_text().splitlines() if line.startswith(f"| {row}")]
+    assert line.endswith(f"| `+3 neg` | ? | `+2` | **{swapped.logits().argmax().item()}** |")
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(
+        r"`((?:rlt|coconut_eval|huginn_eval|configs)/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text()
+    )
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_readme_links_every_page_and_the_citation_has_this_version():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == rlt.__version__
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from rlt.mechanism.settings import Experiment
 from rlt.paths import shipped
 from rlt.seeding import seeded_torch
 from rlt.tasks import Register
+from tests.readability import unexplained
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "looped_transformer.py"
@@ -110,7 +111,9 @@ def test_every_experiment_runs_or_is_refused_as_the_manual_says(model, decoder, 
             with pytest.raises(ValueError, match=REASONS[cell]):
                 run(experiment, **options)
             continue
-        tables = run(experiment, **options).tables
+        results = run(experiment, **options)
+        tables = results.tables
+        assert not unexplained(results), experiment
         assert tables[TABLES[experiment]], experiment
         assert ("heads" in tables) == (experiment == "patch" and model != "GRU")
 

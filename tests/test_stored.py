@@ -20,6 +20,7 @@ from huginn_eval.settings import TrainSettings
 from huginn_eval.training.learner import Registers, correct
 from rlt.causal.lenses import LensFit
 from rlt.runs.results import select
+from tests.readability import require_readable
 
 RUNS = [
     *(f"rlt_{name}" for name in ("train", "evaluate", "intervene", "probe", "trace", "study")),
@@ -40,6 +41,7 @@ def test_a_run_rebuilds(name, stored, tmp_path):
     folder = shutil.copytree(stored / name, tmp_path / name)
     old = json.loads((folder / "results.json").read_text())
     rebuilt = rlt.run("report", f"run={folder}")
+    require_readable(rebuilt)
     assert rebuilt.provenance == old["provenance"]
     assert rebuilt.tables.keys() >= old["tables"].keys()
     for table, rows in old["tables"].items():

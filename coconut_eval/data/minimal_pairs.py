@@ -78,28 +78,28 @@ def vary(problem: Problem, seed: int) -> Variation:
         if again := _recomputed(working, exact(place[0]), Fraction(new)):
             written = f"{new:,}" if "," in place[0] else str(new)
             donor = problem.question[: place.start()] + written + problem.question[place.end() :]
-            change, steps = f"{place[0]} to {written}", " ".join(map(_step_text, again.steps, again.results))
+            change = f"{place[0]} to {written}"
+            steps = " ".join(map(_step_text, again.steps, again.results))
             return Variation(problem.origin, "kept", *recipient, donor, _text(again.results[-1]), change, steps)
     return Variation(problem.origin, "no change gives plausible and unambiguous steps", *recipient)
 
 
 def pairs_of(variations: Iterable[Variation]) -> list[Pair]:
-    return assign_splits(
-        assign_groups(
-            [
-                Pair(one.recipient, one.recipient_answer, one.donor, one.donor_answer, "one number")
-                for one in variations
-                if one.donor and one.donor_answer
-            ]
-        )
-    )
+    pairs = [
+        Pair(one.recipient, one.recipient_answer, one.donor, one.donor_answer, "one number")
+        for one in variations
+        if one.donor and one.donor_answer
+    ]
+    return assign_splits(assign_groups(pairs))
 
 
 def _working(problem: Problem) -> Working:
     if not problem.steps or (answer := as_number(problem.answer)) is None:
         raise UnfitError("it has no steps, or its answer is no number")
     try:
-        steps, results = map(list, zip(*map(parse_step, problem.steps), strict=True))
+        parsed = [parse_step(text) for text in problem.steps]
+        steps = [step for step, _ in parsed]
+        results = [result for _, result in parsed]
         is_exact = [step.value() for step in steps] == results
     except ValueError:
         is_exact = False
@@ -123,7 +123,8 @@ def _working(problem: Problem) -> Working:
 
 def _is_free(place: re.Match[str], working: Working) -> bool:
     """Whether this number is a plain quantity, and the only thing that its value can mean in the steps."""
-    number, before, after = exact(place[0]), place.string[: place.start()], place.string[place.end() :]
+    number = exact(place[0])
+    before, after = place.string[: place.start()], place.string[place.end() :]
     if "." in place[0] or len(place[0]) > MOST_DIGITS or re.search(_BEFORE, before) or re.match(_AFTER, after):
         return False
     terms = {step.form.count("+") + 1 for step in working.steps}  # a mean divides by their number
@@ -135,17 +136,22 @@ def _is_free(place: re.Match[str], working: Working) -> bool:
 
 def _tied(stated: Sequence[Fraction]) -> set[Fraction]:
     """A total and its parts, which the question may state side by side. One alone cannot change."""
-    parts = (part for size in range(2, MOST_PARTS + 1) for part in combinations(stated, size))
-    return {number for part in parts if sum(part) in stated for number in (*part, sum(part, Fraction()))}
+    tied = set()
+    for size in range(2, MOST_PARTS + 1):
+        for parts in combinations(stated, size):
+            total = sum(parts, Fraction())
+            if total in stated:
+                tied |= {total, *parts}
+    return tied
 
 
 def _neighbours(number: int) -> list[int]:
     """Those of as many digits and about as round, within a factor of two."""
-    unit = 10 ** (len(str(number)) - len(str(number).rstrip("0")))
+    digits = len(str(number))
+    trailing_zeros = digits - len(str(number).rstrip("0"))
+    unit = 10**trailing_zeros
     near = {number + move * size for move in range(-REACH, REACH + 1) for size in (unit, max(1, unit // 10))}
-    return [
-        new for new in sorted(near - {number}) if len(str(new)) == len(str(number)) and number < 2 * new < 4 * number
-    ]
+    return [new for new in sorted(near - {number}) if len(str(new)) == digits and number / 2 < new < 2 * number]
 
 
 def _recomputed(working: Working, old: Fraction, new: Fraction) -> Working | None:

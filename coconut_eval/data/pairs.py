@@ -55,7 +55,8 @@ def choose_pair(
     number: int, recipient: Story, donors: Iterable[Story], mix: Callable[[Story], Story] | None, address: str
 ) -> StoryPair | None:
     """One of `donors`, drawn among those with a positive answer. With `mix`, all three answers differ."""
-    own, usable = recipient.values[-1], []
+    own = recipient.values[-1]
+    usable = []
     for donor in donors:
         hybrid = mix(donor) if mix else None
         answers = [story.values[-1] for story in (donor, hybrid) if story]
@@ -84,11 +85,13 @@ def sum_pairs(tests: int, seed: int, same_labels: bool = False) -> list[Pair]:
     pairs = []
     for split in stories.WORDINGS:
         triples = stories.triples(split)
-        for number, story in enumerate(stories.stories(split, tests if split == "test" else len(triples), seed)):
+        count = tests if split == "test" else len(triples)
+        for number, story in enumerate(stories.stories(split, count, seed)):
             total = story.values[0]
-            kind, donors = "multiplier", [(a, b, c) for a, b, c in triples if a + b == total and c != story.c]
-            if not (same_labels and number % 2 and donors):
-                kind, donors = "sum", [(a, b, c) for a, b, c in triples if a + b != total and c == story.c]
+            same_sum = [(a, b, c) for a, b, c in triples if a + b == total and c != story.c]
+            other_sum = [(a, b, c) for a, b, c in triples if a + b != total and c == story.c]
+            keeps_sum = same_labels and number % 2 == 1 and same_sum
+            kind, donors = ("multiplier", same_sum) if keeps_sum else ("sum", other_sum)
             if not donors:  # validation has few triples of some multipliers
                 continue
             donor = Story(story.wording, *random.Random(f"{seed} {split} {kind} {number}").choice(donors))

@@ -82,7 +82,8 @@ def _json_rows(text: str, name: str) -> Iterator[tuple[int, Any]]:
     line, counted = 1, 0
     next_value = re.compile(r"[^\s,]")
     while found := next_value.search(text, position, end):
-        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        line += text.count("\n", counted, found.start())
+        counted = found.start()
         try:
             row, position = _JSON.raw_decode(text, found.start())
         except json.JSONDecodeError as error:
@@ -109,4 +110,5 @@ def _from_object(row: Any, origin: str) -> Problem:
     steps = fields.get("steps", _STEP.findall(working))
     if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
         raise ValueError(f'{origin}: "steps" must be a list of texts like "<<4+9=13>>".')
-    return Problem(fields["question"].strip(), tuple(filter(None, map(str.strip, steps))), answer.strip(), origin)
+    written = tuple(step.strip() for step in steps if step.strip())
+    return Problem(fields["question"].strip(), written, answer.strip(), origin)

@@ -108,8 +108,13 @@ def analyse(trials: list[Row]) -> Report:
         f"is each slot's over up to {MEAN_PROBLEMS} other problems of this run; noise keeps each slot's length."
     )
     named = [row | {"slots": f"{row['slots']} slots"} for row in table]
-    figure = figures.lines(named, "latents", series="slots", ylabel="accuracy")
+    figure = figures.lines(
+        named, "latents", series="slots", xlabel="slots computed before the answer", ylabel="accuracy"
+    )
     tables = {"accuracy": table, "accuracy_by_steps": by_steps, "answers": each}
     summary = {"accuracy": full["rate"]} | {f"accuracy_{name.replace(' ', '_')}": rates[name] for name in rates}
-    section = Section("Accuracy", f"{finding} {text}", {"accuracy": figure}, tables)
-    return Report("accuracy", finding, summary, [section], table)
+    answer = f"The model solves {percent(full['rate'])} of the problems"
+    answer += f", and {percent(rates['no latents'])} if it must answer without slots." if "no latents" in rates else "."
+    terms = {"steps": "The number of steps in the problem's own solution."}
+    section = Section("Accuracy", f"{finding} {text}", {"accuracy": figure}, tables, answer, terms)
+    return Report("Does the model need its slots?", f"{answer}\n{finding}", summary, [section], table)

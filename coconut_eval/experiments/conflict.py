@@ -8,7 +8,10 @@ which the slots are replayed to write the answer.
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from toolz import groupby
+
 from coconut_eval.data.pairs import conflict_pairs
+from coconut_eval.looped import LoopedCoconut
 from coconut_eval.settings import Channel
 from coconut_eval.study.interchange import Outcome, PairRuns, check_reproduces, replayed, slot_site, slots_of
 from coconut_eval.study.materials import Materials
@@ -18,11 +21,22 @@ from rlt.causal.rates import in_words
 from rlt.engine.arms import Write
 from rlt.engine.rollouts import Rollout, run_arm
 from rlt.mechanism.bench import Trials, shown_subset
+from rlt.reporting import glossary
+from rlt.reporting.diagram import Effect
+from rlt.reporting.opening import INTERCHANGE, Loop, opening_of, worked_pair
+from rlt.reporting.parts import PairText, TrialGroup
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, select, without_kind
 from rlt.runs.run import Run
 from rlt.runs.trials import Note, Trial
+
+SWAPPED_BY = {"feedback": "feedback", "question": "question_kv"}  # for each channel, the arm that swaps it alone
+SWAP = (
+    "The model first computes its slots, and then writes its answer after the question and those slots. Each arm takes "
+    "the slots, or the question at one of these two stages, from the donor."
+)
+OWN_ARM = "The parts that this run's option arms lists under this name are the donor's."
 
 
 @dataclass(frozen=True)
@@ -89,8 +103,9 @@ def analyse(trials: list[Row]) -> Report:
     table, (subset, shown_pairs) = intervention_table(interventions, ["arm"], outcomes), shown_subset(interventions)
     (feedback,) = select(table, arm="feedback", subset="jointly_correct", outcome="donor")
     (question,) = select(table, arm="answer_question", subset="jointly_correct", outcome="recipient")
-    finding = NO_PAIRS
+    finding, answer = NO_PAIRS, "This run cannot say whether the answer follows the slots or the question."
     if feedback["total"]:
+        answer = _answer(feedback, question)
         finding = (
             f"The donor's slots give the donor's answer in {in_words(feedback)} jointly correct pairs, and "
             f"the recipient's slots keep its answer against the donor's question in {in_words(question)}."
@@ -118,6 +133,36 @@ def analyse(trials: list[Row]) -> Report:
         for key, rows in group(shown, ["arm", "subset"])
     ]
     text = " ".join([*sentences, f"The figure shows {shown_pairs}."])
-    section = Section("Channel conflict", text, {"conflict": figures.outcome_bars(shown)}, tables)
+    texts, by_arm = {row["pair"]: PairText.of(row) for row in pairs}, groupby("arm", interventions)
+    meanings = {arm: glossary.arm_meaning(arm, {}) or OWN_ARM for arm in by_arm}
+    terms = {arm: f"What the model answered under the arm {arm}." for arm in by_arm}
+    groups = [
+        TrialGroup(arm, "every slot", "recipient" if arm == "identity" else "donor", rows, texts)
+        for arm, rows in by_arm.items()
+    ]
+    drawn = {"conflict": figures.outcome_bars(shown)}
+    section = Section("Slots against question", text, drawn, tables, answer, terms, meanings, groups)
     summary = {"jointly_correct_pairs": feedback["total"], "feedback_donor_rate": feedback["rate"]}
-    return Report("channel conflict", finding, summary, [section], headline)
+    example = worked_pair(interventions, texts, SWAP, meanings | {"identity": "Nothing is swapped."}, "answer")
+    effects = {
+        channel: Effect(row) for channel, arm in SWAPPED_BY.items() for row in select(shown, arm=arm, outcome="donor")
+    }
+    roles = {name: channel.role for name, channel in LoopedCoconut.channels.items()}
+    loop = Loop(dict(roles), LoopedCoconut.over, "step").row()
+    where = f"at every slot at once and over {shown_pairs}. The question is swapped only while the slots are computed"
+    opening = opening_of([loop], INTERCHANGE, example, effects, where)
+    counts = {name: f"The pairs that gave {glossary.OUTCOMES[name]}." for name in outcomes}
+    title = "Does the answer follow the slots or the question?"
+    return Report(title, f"{answer}\n{finding}", summary, [section], headline, opening, headline_terms=counts)
+
+
+def _answer(feedback: Row, question: Row) -> str:
+    """`feedback` counts donor answers from the donor's slots, and `question` own answers after the donor's question."""
+    if feedback["low"] > 0.5 and question["low"] > 0.5:
+        return (
+            "The answer follows the slots, the hidden vectors that the model feeds back to itself: given another "
+            "problem's slots, it gives that problem's answer, even with its own question in view."
+        )
+    if feedback["high"] < 0.5 and question["high"] < 0.5:
+        return "The slots do not decide the answer: in most pairs, the model does not answer as they would have it."
+    return "Neither the slots nor the question is shown to decide the answer alone."

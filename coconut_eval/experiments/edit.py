@@ -15,10 +15,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from coconut_eval.data.pairs import StoryPair, conflict_pairs
-from coconut_eval.experiments.lens import Lenses, stability_section
+from coconut_eval.experiments.lens import Lenses, noise_sentences, stability_section
 from coconut_eval.latent.loop import Slots
 from coconut_eval.stories import Split
-from coconut_eval.study.interchange import Outcome, check_reproduces, slot_site, slots_of
+from coconut_eval.study.interchange import Outcome, check_reproduces, questions_of, slot_site, slots_of
 from coconut_eval.study.materials import Materials
 from rlt.causal.checks import worst_checks
 from rlt.causal.controls import matched_noise
@@ -28,9 +28,12 @@ from rlt.engine.arms import Write
 from rlt.engine.rollouts import Rollout, run_arm
 from rlt.mechanism.bench import Trials, shown_subset
 from rlt.mechanism.jacobians import Jacobians
+from rlt.reporting.glossary import arm_meaning
+from rlt.reporting.opening import worked_pair
+from rlt.reporting.parts import Opening, TrialGroup
 from rlt.runs import figures
 from rlt.runs.files import Row
-from rlt.runs.results import Report, Section, group, select
+from rlt.runs.results import Report, Section, group, percent, select
 from rlt.runs.run import Run
 from rlt.runs.trials import Trial
 
@@ -39,6 +42,12 @@ CONTRASTS = [
     *((arm, "embedding") for arm in ("native_jacobian", "task_jacobian", "final_answer")),
     *((arm, "random") for arm in ARMS[:-1]),
 ]
+MEANINGS = {
+    "identity": "A control. The edit has the strength 0, so the answer must stay.",
+    "native_jacobian": "The slot is moved toward the donor's sum, along the lens fitted on the model's usual data.",
+    "task_jacobian": "The slot is moved toward the donor's sum, along the Jacobian lens fitted on these problems.",
+    "random": "A control. The slot is moved in a random direction.",
+}
 Choice = tuple[str, int, float]  # arm, slot, strength
 
 
@@ -118,14 +127,21 @@ def analyse(trials: list[Row]) -> Report:
     table = intervention_table(test, ["arm", "slot", "strength"])
     differences = difference_table(test, [], CONTRASTS, wanted="hybrid")
     hybrids = {row["arm"]: row for row in select(table, subset="jointly_correct", outcome="hybrid")}
-    native, (subset, pairs), finding = hybrids["native_jacobian"], shown_subset(test), NO_PAIRS
+    native, (subset, pairs) = hybrids["native_jacobian"], shown_subset(test)
+    finding, answer = NO_PAIRS, "This run cannot say whether an edit of one slot changes the sum that the model uses."
     if native["total"]:
         others = ", ".join(f"{arm.replace('_', ' ')} {hybrids[arm]['count']}" for arm in ARMS[1:])
-        finding = f"The native J edit gives the hybrid answer in {in_words(native)} jointly correct pairs ({others})."
+        answer = (
+            "An edit of one slot along the Jacobian lens makes the model go on from another sum in "
+            f"{percent(native['rate'])} of the pairs, against {percent(hybrids['random']['rate'])} for a random edit."
+        )
+        finding = (
+            f"The native Jacobian edit gives the hybrid answer in {in_words(native)} jointly correct pairs ({others})."
+        )
     text = (
-        f"{finding} Each arm's slot and strength gave the most hybrid answers on validation; the test pairs "
-        f"are new. Differences have Tango's score intervals, with no correction for the {len(CONTRASTS)} "
-        f"comparisons. The figure shows {pairs}."
+        f"{finding} The hybrid answer is the donor's sum times the recipient's multiplier. Each arm's slot and "
+        "strength gave the most hybrid answers on validation; the test pairs are new. Differences have Tango's score "
+        f"intervals, with no correction for the {len(CONTRASTS)} comparisons. The figure shows {pairs}."
     )
     chosen = choose(search)
     if blind := [row["arm"] for row in chosen if not row["count"]]:
@@ -133,8 +149,24 @@ def analyse(trials: list[Row]) -> Report:
             f" Validation saw no hybrid answer for {', '.join(blind)}, so there the weakest edit of slot 1 was tested."
         )
     tables = {"edits": table, "edit_differences": differences, "edit_choices": chosen, "edit_validation": search}
-    sections = [Section("Editing the sum", text, {"edit": figures.outcome_bars(select(table, subset=subset))}, tables)]
+    drawn = {"edit": figures.outcome_bars(select(table, subset=subset), first="hybrid")}
+    texts = {row["pair"]: questions_of(row) for row in select(trials, kind="solved")}
+    groups = [
+        TrialGroup(
+            key["arm"], f"slot {key['slot']}", "recipient" if key["arm"] == "identity" else "hybrid", rows, texts
+        )
+        for key, rows in group(test, ["arm", "slot"])
+    ]
+    sections = [Section("Editing the sum", text, drawn, tables, answer, arms=MEANINGS, trials=groups)]
     for about in select(trials, kind="lenses"):
         sections.append(stability_section(trials, about["from_file"]))
     summary = {f"{arm}_edit_hybrid_rate": hybrids[arm]["rate"] for arm in ARMS}
-    return Report("edits", finding, summary, sections, select(table, subset=subset, outcome="hybrid"))
+    title = "Can one slot be edited so that the model goes on from another sum?"
+    finding = " ".join([f"{answer}\n{finding}", *noise_sentences(trials)])
+    edit = (
+        "One slot of the recipient's run is edited, and the loop goes on. If the model then takes the donor's sum, it "
+        "gives the hybrid answer: that sum times the recipient's multiplier."
+    )
+    labels = {row["arm"]: f"Slot {row['slot']}: {arm_meaning(row['arm'], MEANINGS)}" for row in table}
+    opening = Opening(example=worked_pair(test, texts, edit, labels, "answer"))
+    return Report(title, finding, summary, sections, select(table, subset=subset, outcome="hybrid"), opening)

@@ -16,6 +16,7 @@ from coconut_eval.study.materials import Materials
 from rlt.causal.lenses import JacobianLens, Lens
 from rlt.causal.probes import fit_probe, shuffled
 from rlt.causal.rates import in_words, rate_table
+from rlt.mechanism import lens_noise
 from rlt.mechanism.bench import Trials
 from rlt.mechanism.jacobians import Jacobians
 from rlt.runs import figures
@@ -92,7 +93,7 @@ def analyse(trials: list[Row]) -> Report:
         finding = (
             f"Shard {about['shard']} of {about['shards']} is fitted. Merge the shards' folders with lens.fits=[...]."
         )
-        return Report("a shard of the Jacobian lenses", finding, {}, [])
+        return Report("A shard of the Jacobian lenses", finding, {}, [])
     candidates = select(trials, kind="candidate")
     table = rate_table(candidates, ["readout", "slot"])
     validation = rate_table(select(trials, kind="validation_candidate"), ["readout", "slot"])
@@ -104,19 +105,34 @@ def analyse(trials: list[Row]) -> Report:
     better = max(jacobians, key=lambda row: row["rate"])
     lens = best[better["readout"]]
     finding = (
-        f"Among {len(SUMS)} sums, the better J-lens picks the right one in {in_words(lens)} at its best slot "
+        f"Among {len(SUMS)} sums, the better Jacobian lens picks the right one in {in_words(lens)} at its best slot "
         f"({lens['slot']}), direct unembedding in {percent(best['direct']['rate'])} (slot "
         f"{best['direct']['slot']}) and a probe in {percent(best['probe']['rate'])} (slot "
         f"{best['probe']['slot']}); always naming the commonest sum gives {percent(commonest)}."
     )
     choice = "chosen on validation" if validation else "the best on test, which flatters them"
     text = f"{finding} The better lens and each best slot are {choice}. The table has every slot, on test problems."
-    figure = figures.lines(table, "slot", series="readout", ylabel="candidate accuracy")
+    figure = figures.lines(table, "slot", series="readout", ylabel="sum read correctly")
     stability = stability_section(trials, about["from_file"])
     summary = {f"best_{name}_accuracy": row["rate"] for name, row in best.items()}
     tables = {"lens": table} | ({"lens_validation": validation} if validation else {})
-    sections = [Section("Reading the sum", text, {"lens": figure}, tables), stability]
-    return Report("Jacobian lenses", finding, summary, sections, list(best.values()))
+    answer = (
+        f"A probe reads the intermediate sum from a slot in {percent(best['probe']['rate'])} of the problems, and the "
+        f"better Jacobian lens in {percent(lens['rate'])}."
+    )
+    sections = [Section("Reading the sum", text, {"lens": figure}, tables, answer), stability]
+    finding = " ".join([f"{answer}\n{finding}", *noise_sentences(trials)])
+    return Report("Can the intermediate sum be read from the slots?", finding, summary, sections, list(best.values()))
+
+
+def noise_sentences(trials: list[Row]) -> list[str]:
+    """For each lens whose largest fit is noisy, a sentence that says so."""
+    found = []
+    for key, rows in group(select(trials, kind="stability"), ["lens"]):
+        prompts = rows[-1]["prompts"]
+        disagreements = [row["disagreement"] for row in select(rows, prompts=prompts)]
+        found.append(lens_noise.sentence(f"The {key['lens']} Jacobian lens", disagreements, "slots", prompts))
+    return [sentence for sentence in found if sentence]
 
 
 def stability_section(trials: list[Row], from_file: bool) -> Section:
@@ -134,5 +150,9 @@ def stability_section(trials: list[Row], from_file: bool) -> Section:
     native = "questions of the given file" if from_file else "generated training stories, since no file was given"
     text += f" The native prompts are {native}; the task's are calibration problems."
     named = [row | {"lens": f"{row['lens']} lens", "prompts": f"{row['prompts']} prompts"} for row in table]
-    figure = figures.lines(named, "slot", "disagreement", "prompts", "lens", ylabel="half-sample disagreement")
-    return Section("Are the lenses stable?", text, {"lens_stability": figure}, {"lens_stability": table})
+    figure = figures.lines(named, "slot", "disagreement", "prompts", "lens", ylabel="disagreement of the two halves")
+    terms = {
+        "lens": "Which prompts the lens was fitted on.",
+        "tolerance": "The most disagreement that counts as stable.",
+    }
+    return Section("Are the lenses stable?", text, {"lens_stability": figure}, {"lens_stability": table}, terms=terms)

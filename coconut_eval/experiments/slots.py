@@ -9,6 +9,7 @@ donors:
 - `same`: other operands with the same value. The answer should stay.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +20,7 @@ import numpy as np
 from coconut_eval import stories
 from coconut_eval.data.pairs import StoryPair, choose_pair
 from coconut_eval.stories import ADDENDS, CHANGES, MULTIPLIERS, SUMS, Story
-from coconut_eval.study.interchange import Outcome, PairRuns, check_reproduces, slot_site, slots_of
+from coconut_eval.study.interchange import Outcome, PairRuns, check_reproduces, questions_of, slot_site, slots_of
 from coconut_eval.study.materials import Materials
 from rlt.causal.checks import worst_checks
 from rlt.causal.outcomes import intervention_table, subsets
@@ -28,6 +29,9 @@ from rlt.engine.answers import as_number
 from rlt.engine.arms import Site, Write
 from rlt.engine.rollouts import Rollout, run_arm
 from rlt.mechanism.bench import Trials
+from rlt.reporting.glossary import listed, outcome_label
+from rlt.reporting.opening import worked_pair
+from rlt.reporting.parts import Opening, PairText, TrialGroup, WorkedPair
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, percent, select
@@ -39,6 +43,18 @@ CANDIDATES = {"sum": list(SUMS), "product": sorted({total * c for total, c in pr
 PREDICTED = {"different": "donor", "crossed": "hybrid", "same": "recipient"}
 PERMUTATIONS = 999
 KEPT_SHARE = 0.9
+RUNS = {"first": "first slot swapped", "last": "last slot swapped"}
+TERMS = {
+    "value": "The intermediate value: the sum a + b, or the product (a + b) * c.",
+    "donor": (
+        "How the donor differs: in this value alone (different), in the next operand too (crossed), or in its operands "
+        "but not in their value (same)."
+    ),
+    "first": "The first slot that was swapped.",
+    "last": "The last slot that was swapped.",
+    "null_rate": "The same rate with the donors shuffled, which is what a mere disturbance would give.",
+    "p_value": "The share of those shuffles that do at least as well as the true donors.",
+}
 
 
 @dataclass(frozen=True)
@@ -216,31 +232,65 @@ def analyse(trials: list[Row]) -> Report:
         sentences.append(f"The {value} is most readable at slot {read['slot']} ({percent(read['rate'])}); {effect}.")
     finding = " ".join(sentences) if has_pairs else "For some kind of donor, no pair is jointly correct."
     text = (
-        f"{finding} Readable: direct unembedding picks the value among its candidates. Used: a swap of that "
-        "slot alone gives the hybrid answer, when the donor's next operand differs too. The answer of a "
-        "donor that differs in the value alone also comes out of slots that hold any later value. A donor "
-        "with the same value should leave the answer alone. Later slots are recomputed after a swap. The "
-        "table's p-values are not corrected for the number of runs. The figures show "
-        f"{subset.replace('_', ' ')} pairs."
+        f"{finding}\nA problem is (a + b) * c + d, so its sum and its product are intermediate values. A value is "
+        "readable at a slot if the model's output layer picks it there among the possible values. It is used there if "
+        "a swap of that slot alone gives the hybrid answer: the donor's value, taken through the recipient's later "
+        "steps. The donor's own answer would prove less, since it also comes out of slots that hold any later value. A "
+        "donor with the same value should leave the answer alone. Later slots are recomputed after a swap. The table's "
+        f"p-values are not corrected for the number of tests. The figures show {subset.replace('_', ' ')} pairs."
     )
     names = {
-        "different": "one value differs: donor's answer",
+        "different": "another value: donor's answer",
         "crossed": "used: hybrid answer",
         "same": "same-value donor: answer kept",
     }
     curves = [row | {"curve": "readable"} for row in readable]
     curves += [row | {"curve": names[row["donor"]]} for row in single]
     runs = [
-        row
-        | {"panel": f"{row['value']}, {kind} donor: {row['outcome']} answer"}
-        | {"first_slot": row["first"], "last_slot": row["last"]}
+        row | {"panel": f"{row['value']}, {kind} donor: {outcome_label(row['outcome'])}"}
         for kind in PREDICTED
         for row in select(predicted, donor=kind)
     ]
     drawn = {
         "slots": figures.lines(curves, "slot", series="curve", panel="value", ylabel="share of problems"),
-        "slot_runs": figures.heat_map(runs, "last_slot", "first_slot", panel="panel", label="share of pairs"),
+        "slot_runs": figures.heat_map(runs, "last", "first", panel="panel", label="share of pairs", axis_labels=RUNS),
     }
     tables = {"slot_readability": readable, "slot_swaps": table, "slot_null": null}
     headline = [row for row in predicted if row["first"] == row["last"] and row["donor"] == "crossed"]
-    return Report("slot swaps", finding, summary, [Section("Readable beside used", text, drawn, tables)], headline)
+    uses = [f"the {value} at slot {slot}" for value in CANDIDATES if (slot := summary[f"{value}_used_slot"])]
+    answer = (
+        f"The model uses {listed(uses)}." if uses else "No single slot is shown to hold a value that the model uses."
+    )
+    groups = _groups(trials)
+    section = Section("Readable beside used", text, drawn, tables, answer, TERMS, trials=groups)
+    title, opening = "In which slot is each intermediate value used?", Opening(example=_example(groups))
+    return Report(title, f"{answer}\n{finding}", summary, [section], headline, opening)
+
+
+def _example(groups: list[TrialGroup]) -> WorkedPair | None:
+    """One donor with another product and another last operand, swapped in at each single slot."""
+    single = [one for one in groups if one.arm == "product, crossed donor" and one.step.startswith("slot ")]
+    trials = [trial | {"arm": one.step} for one in single for trial in one.trials]
+    labels = {one.step: f"Only {one.step} is replaced by the donor's." for one in single}
+    swap = (
+        "One slot is swapped, and the loop goes on. If the model then uses the donor's product, it gives the hybrid "
+        "answer: that product with the recipient's last number added or taken away."
+    )
+    return worked_pair(trials, single[0].pairs if single else {}, swap, labels, "answer")
+
+
+def _groups(trials: list[Row]) -> list[TrialGroup]:
+    """A pair has other questions for each value and kind of donor. They are stored just before its operands."""
+    texts: dict[tuple[str, str], dict[int | str, PairText]] = defaultdict(dict)
+    latest: dict[int, Row] = {}
+    for row in trials:
+        if row["kind"] == "solved":
+            latest[row["pair"]] = row
+        elif row["kind"] == "pair" and row["pair"] in latest:
+            texts[row["value"], row["donor"]][row["pair"]] = questions_of(latest[row["pair"]])
+    groups = []
+    for key, rows in group(select(trials, kind="swap"), ["value", "donor", "first", "last"]):
+        value, donor, first, last = key.values()
+        slots = f"slot {first}" if first == last else f"slots {first} to {last}"
+        groups.append(TrialGroup(f"{value}, {donor} donor", slots, PREDICTED[donor], rows, texts[value, donor]))
+    return groups

@@ -18,6 +18,8 @@ from coconut_eval.study.materials import Materials
 from rlt.causal.rates import bootstrap
 from rlt.engine.answers import as_number
 from rlt.mechanism.bench import Trials, ranks
+from rlt.reporting.glossary import listed
+from rlt.reporting.sheet import Sheet
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, select
@@ -27,6 +29,11 @@ from rlt.seeding import generator
 
 STEPS = ("first", "second", "third")
 WRONG_VALUES = 32
+TERMS = {
+    "subset": "All problems in which this value is eligible, or only those in which all three are.",
+    "step": "Which intermediate value of the problem's solution: the first, second or third.",
+    "wrong_median_rank": "The same median rank for wrong values, as a control.",
+}
 
 
 @dataclass(frozen=True)
@@ -106,15 +113,18 @@ def analyse(trials: list[Row]) -> Report:
     text = (
         f"{finding} Rank 1 is the likeliest token; ties between slots go to the earliest. Eligible values "
         "are single tokens, absent from the question and unlike the answer. Each is set beside "
-        f"{WRONG_VALUES} wrong values from the same step of other problems. Readable is not used: see the "
-        "slot swaps."
+        f"{WRONG_VALUES} wrong values from the same step of other problems. That a value can be read does not "
+        "show that the model uses it, which the slot swaps test."
     )
     if not select(trials, all_three=True):
         text += " No problem has all three values eligible, which takes at least four steps."
     drawn = {"trace": _figure(select(table, subset="eligible"))} if table else {}
     summary = {f"trace_slot_{STEPS[row['step'] - 1]}": row["slot"] for row in headline}
-    section = Section("Where each value is readable", text, drawn, {"trace_best": best, "trace": table})
-    return Report("calculation trace", finding, summary, [section], headline)
+    slots = [f"slot {row['slot']} for the {STEPS[row['step'] - 1]}" for row in headline if row["problems"]]
+    answer = f"A problem's intermediate values rank best at {listed(slots)}." if slots else "No value could be traced."
+    section = Section("Where each value is readable", text, drawn, {"trace_best": best, "trace": table}, answer, TERMS)
+    title = "At which slot can each intermediate value be read?"
+    return Report(title, f"{answer}\n{finding}", summary, [section], headline)
 
 
 def _medians(trials: list[Row]) -> list[Row]:
@@ -138,7 +148,7 @@ def _sentence(row: Row) -> str:
     )
 
 
-def _figure(table: list[Row]) -> "figures.Figure":
+def _figure(table: list[Row]) -> Sheet:
     rows = []
     for key, members in group(table, ["step"]):
         panel = {"panel": f"{STEPS[key['step'] - 1]} value ({members[0]['problems']} problems)"}

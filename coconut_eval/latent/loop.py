@@ -24,8 +24,8 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 from coconut_eval.families import base_of
 from coconut_eval.families.base import Network
 from coconut_eval.families.codi import projector_of
-from coconut_eval.latent.matmul import multiply
 from coconut_eval.latent.stock import is_stock
+from rlt.matmul import multiply
 
 Slots = Float[Tensor, "batch latents width"]
 
@@ -56,9 +56,10 @@ class State(NamedTuple):
 def read(network: Network, prompts: Sequence[Sequence[int]]) -> State:
     """Run prompts of any lengths. Only attention sees padding: the matrix products get real tokens alone."""
     device = network.device
-    lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-    real = torch.arange(max(map(len, prompts)), device=device) < lengths[:, None]
-    row, position = real.nonzero(as_tuple=True)
+    lengths = torch.tensor([len(prompt) for prompt in prompts], device="cpu")  # where `nonzero` waits for no GPU
+    real = torch.arange(max(map(len, prompts)), device="cpu") < lengths[:, None]
+    row, position = real.nonzero().to(device).unbind(1)
+    lengths, real = lengths.to(device), real.to(device)
     last = lengths.cumsum(0) - 1
     # Padding repeats a question's last token, so that one gather lays the tokens out in rows.
     padded = real.flatten().cumsum(0) - 1

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from coconut_eval import families
 from coconut_eval.families import codi, gpt2
@@ -88,34 +88,6 @@ def _assemble(tensors: dict[str, Tensor], about: Description, lora_alpha: float 
     return network, about.vocabulary(kind, network.config.vocab_size)
 
 
-def load_base(source: str) -> tuple[Network, Vocabulary]:
-    """A language model to fine-tune. As in the original, the tokens that it lacks start as copies of `<<`."""
-    found = sources.find(source)
-    if found.repository:
-        describe(found.path, source, found.base)  # refuses before the download
-    path = found.fetch()
-    about, tensors = describe(path.parent, source, found.base), weights.read(path)
-    weights.unwrap(tensors, source)
-    if codi.is_codi(tensors):
-        raise ValueError(f"{source} is a CODI. Only Coconut's curriculum is implemented: give base= a language model.")
-    network = weights.build(tensors, about.config, source)
-    rows = network.config.vocab_size
-    tokenizer = about.tokenizer(rows)
-    if (known := tokenizer.get_vocab_size()) > rows or (known < rows and about.is_gpt2):
-        raise ValueError(f"{source} embeds {rows} tokens, but its tokenizer has {known}.")
-    added = tokenizer.add_tokens([token for token in Vocabulary.ADDED if tokenizer.token_to_id(token) is None])
-    first = tokenizer.encode("<<", add_special_tokens=False).ids[0]
-    _keep_rows(network, [*range(known), *[first] * added])  # Qwen has spare rows, which the original drops too
-    return network.requires_grad_(), Vocabulary(tokenizer, about.end_of_text())
-
-
-def _keep_rows(network: Network, rows: list[int]) -> None:
-    embedding, head = network.get_input_embeddings(), network.lm_head
-    embedding.weight = nn.Parameter(embedding.weight[rows])
-    head.weight = embedding.weight if network.config.tie_word_embeddings else nn.Parameter(head.weight[rows])
-    network.config.vocab_size = embedding.num_embeddings = head.out_features = len(rows)
-
-
 def save(model: Coconut, folder: Path, task: str, command: str) -> None:
     """Write the three files that `load` needs to run the model with no further argument."""
     training = {"command": command, "blind_share": model.blind_share}
@@ -134,8 +106,10 @@ def _witness_outputs(network: Network, latents: int) -> Tensor:
     """The logits at each slot and at two tokens after them, for questions of two lengths."""
     longest = max(1, min(WITNESS_TOKENS, network.config.max_position_embeddings - latents - 2))
     tokens = generator(0, "witness").integers(network.config.vocab_size, size=longest + 2).tolist()
-    state, slots = loop.think(network, loop.read(network, [tokens[2:], tokens[2 : 3 + longest // 2]]), latents)
-    _, outputs = loop.advance(network, state, loop.embed(network, tokens[:2], batch=2))
+    answer, question = tokens[:2], tokens[2:]
+    shorter = question[: longest // 2 + 1]
+    state, slots = loop.think(network, loop.read(network, [question, shorter]), latents)
+    _, outputs = loop.advance(network, state, loop.embed(network, answer, batch=2))
     return loop.unembed(network, torch.cat([slots, outputs], 1))
 
 

@@ -72,7 +72,8 @@ class Description:
 def describe(folder: Path, name: str, base: str | Path | None = None, heads: int | None = None) -> Description:
     """Refuses a base that we cannot run, and files that contradict each other."""
     record = _record(folder)
-    config, folders = dict(record["architecture"]) if record else _object_in(folder / "config.json"), [folder]
+    config = dict(record["architecture"]) if record else _object_in(folder / "config.json")
+    folders = [folder]
     if base is not None:
         folders.append(sources.base_folder(base))
         if not (of_base := _object_in(folders[-1] / "config.json")):
@@ -81,7 +82,8 @@ def describe(folder: Path, name: str, base: str | Path | None = None, heads: int
         for key in ("model_type", *families.base_for(of_base, f"base={base}").fields):
             if key in config and config[key] != of_base.get(key, config[key]):
                 raise ValueError(f"{name} records {key}={config[key]}, but base={base} has {of_base[key]}.")
-        config = config if record or "model_type" in config else of_base | config
+        if not record and "model_type" not in config:
+            config = of_base | config
     key = "n_head" if families.base_for(config, name) is families.GPT2 else "num_attention_heads"
     if heads is not None and config.setdefault(key, heads) != heads:
         raise ValueError(f"{name} records {config[key]} attention heads, not heads={heads}.")

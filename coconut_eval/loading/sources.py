@@ -74,10 +74,14 @@ class Source:
 
     def peek(self) -> Shapes | None:
         """The shapes in a file that `fetch` has yet to download, if the hub serves parts of it."""
-        if not self.repository or any(any(self.path.glob(Path(pattern).name)) for pattern in self.patterns):
+        is_downloaded = any(list(self.path.glob(Path(pattern).name)) for pattern in self.patterns)
+        if not self.repository or is_downloaded:
             return None
-        files = (pattern for pattern in self.patterns if "*" not in pattern and pattern != INDEX)
-        return next(filter(None, (hub.peek(self.repository, file) for file in files)), None)
+        for pattern in self.patterns:
+            is_one_file = "*" not in pattern and pattern != INDEX
+            if is_one_file and (shapes := hub.peek(self.repository, pattern)):
+                return shapes
+        return None
 
 
 def find(source: str | Path) -> Source:

@@ -11,6 +11,7 @@ from rlt.causal.checks import check_same
 from rlt.engine.answers import same_answer, whose
 from rlt.engine.arms import Site, Write
 from rlt.engine.rollouts import Rollout, run_arm
+from rlt.reporting.parts import PairText
 from rlt.runs.files import Row
 from rlt.runs.trials import PairId, Record, Trial
 
@@ -42,7 +43,7 @@ def check_reproduces(name: str, run: Rollout, expected: Rollout) -> Row:
 
 @dataclass(frozen=True)
 class Solved(Trial):
-    """A pair's clean runs, on which the capability gate is judged."""
+    """A pair's clean runs, on which the required accuracy is judged."""
 
     kind = "solved"
     id: PairId
@@ -50,6 +51,13 @@ class Solved(Trial):
     donor: str
     recipient_correct: bool
     donor_correct: bool
+    recipient_answer: str
+    donor_answer: str
+
+
+def questions_of(solved: Row) -> PairText:
+    """A run of an earlier release did not store the answers here."""
+    return PairText.of({"recipient_answer": "not stored", "donor_answer": "not stored"} | solved)
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,8 @@ class PairRuns:
         for row, pair in self.pairs.items():
             correct = same_answer(own[row], pair.recipient.answer), same_answer(other[row], pair.donor.answer)
             pair_id = PairId(pair.name, all(correct), pair.group)
-            self.solved.append(Solved(pair_id, pair.recipient.question, pair.donor.question, *correct))
+            questions = pair.recipient.question, pair.donor.question
+            self.solved.append(Solved(pair_id, *questions, *correct, pair.recipient.answer, pair.donor.answer))
 
     def outcomes(self, run: Rollout) -> list[Outcome]:
         answers = answers_of(run)

@@ -33,10 +33,11 @@ def answer_target(clean: Rollout, nudges: Float[Tensor, "batch latents width"]) 
     return run_arm(clean, writes).finish(clean.model.coda)
 
 
-def jacobians(model: PaddedCoconut, prompt: list[int]) -> Jacobians:
-    """One prompt's, on the CPU."""
+def jacobians(model: PaddedCoconut, *prompts: list[int]) -> Jacobians:
+    """Summed over the prompts, on the CPU."""
     unused = Run(Path(), {})  # `summed` stores nothing
-    return summed(Bench(model, "", unused, 1, state_labels(model, [prompt])), [(prompt, 0)], skip=0)
+    bench = Bench(model, "", unused, len(prompts), state_labels(model, prompts))
+    return summed(bench, [(row, 0) for row in model.padded(prompts)], skip=0)
 
 
 @torch.no_grad()

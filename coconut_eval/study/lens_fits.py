@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from toolz import partition_all
 from tqdm import tqdm
 
 from coconut_eval.latent.model import Coconut
@@ -13,7 +14,7 @@ from coconut_eval.looped import PaddedCoconut
 from coconut_eval.settings import LensSettings
 from coconut_eval.study.jacobians import jacobians
 from rlt.causal.lenses import LensFit, disagreement
-from rlt.mechanism.jacobians import Jacobians
+from rlt.mechanism.jacobians import SLOT_ROWS, Jacobians
 from rlt.runs.files import Row
 from rlt.runs.results import select
 from rlt.runs.run import Run
@@ -57,13 +58,18 @@ def grow(
     """Extend the halves in `start` under the stability rule. Gives the mean, and the rule's record."""
     paths = [lens_file(run.work, name, half) for half in HALVES]
     halves = [LensFit.load(path, fit.weights) if path.exists() else fit for path, fit in zip(paths, start, strict=True)]
+    # One prompt of a narrow model is too little work for a backward pass.
+    at_once = max(1, SLOT_ROWS // model.network.config.hidden_size)
 
     def extend(numbers: Iterable[int]) -> None:
         missing = [number for number in numbers if number not in halves[number % 2].prompts]
-        for number in tqdm(missing, f"{name} lens", unit="prompt", delay=5, mininterval=5):
-            fit = halves[number % 2]
-            halves[number % 2] = fit.merge(replace(fit, total=jacobians(model, prompts[number]), prompts=(number,)))
-            halves[number % 2].save(paths[number % 2])
+        with tqdm(total=len(missing), desc=f"{name} lens", unit="prompt", delay=5, mininterval=5) as bar:
+            for half, path in enumerate(paths):
+                for some in partition_all(at_once, [number for number in missing if number % 2 == half]):
+                    total = jacobians(model, *(prompts[number] for number in some))
+                    halves[half] = halves[half].merge(replace(halves[half], total=total, prompts=some))
+                    halves[half].save(path)
+                    bar.update(len(some))
 
     def stability(size: int) -> list[Stability]:
         extend(range(size))

@@ -45,6 +45,11 @@ RULE = (
     "construction, or a figure that needs GSM8K, in a run without it. The study's own problems and wordings are not "
     "public, so a difference may come from them."
 )
+TERMS = {
+    "figure": "A number that the published study reports.",
+    "measured": "The same number in this run.",
+    "verdict": "Whether the two agree, by the rule above.",
+}
 
 
 @dataclass(frozen=True)
@@ -71,11 +76,11 @@ def compared(report: Report, trials: list[Row]) -> Report:
     if not about["is_gsm"]:
         finding += " The checkpoint is not gsm: unless it is a copy of that, this compares two models."
     if not report.summary.get("passed_gate", True):
-        finding += " The model is below the capability gate, so the rates describe only the pairs that it solves."
-    section = Section("Beside the published study", f"{finding} {RULE}", tables={"reproduction": table})
+        finding += " The model is below the required accuracy, so the rates describe only the pairs that it solves."
+    section = Section("Beside the published study", f"{finding} {RULE}", tables={"reproduction": table}, terms=TERMS)
     summary = {"figures_agreeing": counts[AGREES], "figures_differing": counts[DIFFERS], **report.summary}
     return replace(
-        report, finding=f"{finding} {RULE}", summary=summary, sections=[section, *report.sections], headline=table
+        report, finding=f"{finding}\n{RULE}", summary=summary, sections=[section, *report.sections], headline=table
     )
 
 

@@ -16,11 +16,11 @@ import torch
 from coconut_eval.data.pairs import ProblemPair
 from coconut_eval.data.problems import Problem
 from coconut_eval.latent.model import Coconut
-from coconut_eval.loading import checkpoints
 from coconut_eval.looped import LoopedCoconut
 from coconut_eval.settings import Architecture, MatchedSettings
 from coconut_eval.study.interchange import Outcome, PairRuns, check_reproduces
-from coconut_eval.training.curriculum import Curriculum, require_room_to_teach, teach
+from coconut_eval.training.curriculum import Curriculum, StagedData, require_room_to_teach
+from coconut_eval.training.learner import StagedLearner, teach
 from coconut_eval.training.run import history_section, untrained
 from rlt.causal.outcomes import intervention_table
 from rlt.causal.rates import in_words, rate
@@ -34,7 +34,6 @@ from rlt.runs.provenance import digest
 from rlt.runs.results import Report, Results, Section, select
 from rlt.runs.run import Run, execute
 from rlt.runs.trials import Trial
-from rlt.settings import Recipe
 from rlt.tasks import Programs, Register
 from rlt.tasks.splits import SPLIT_BY_HASH, split_of
 
@@ -86,21 +85,18 @@ def compare(settings: MatchedSettings) -> Results:
     curriculum = Curriculum((settings.steps - TEXT_STEPS * later, *[later] * TEXT_STEPS), LATENTS_PER_STEP)
     prefixes = range(OPERATIONS_PER_STEP, LENGTH + 1, OPERATIONS_PER_STEP)
     pairs = {prefix: held_out_pairs(TASK, settings.pairs, LENGTH, prefix, seed) for prefix in prefixes}
-    learner, held_out = _untrained(seed), as_problems(draw_split("validation", 256, seed))
-    recipe = Recipe(batch_size=settings.batch_size, learning_rate=3e-3, weight_decay=0.1, validate_every=100)
-    require_room_to_teach(learner, held_out, curriculum, recipe, settings.device)
+    first, held_out = _untrained(seed), as_problems(draw_split("validation", 256, seed))
+    require_room_to_teach(first, held_out, curriculum, settings.recipe, settings.device)
 
     def measure(run: Run) -> Trials:
-        draw = partial(_draw, settings.batch_size, seed)
-        model, history = teach(learner, curriculum, recipe, draw, held_out, run, settings.device)
-        checkpoints.save(model, run.folder, TASK.name, run.command)
-        run.hashes["weights"] = model.fingerprint()
-        about = Training(model.network.num_parameters(), settings.steps * settings.batch_size)
-        return [about, *history, *disagree(model, pairs)]
+        learner = StagedLearner(first, settings.recipe, curriculum, seed, TASK.name)
+        data = StagedData(first.vocabulary, curriculum, partial(_draw, seed), held_out, settings.batch_size)
+        model = teach(learner, data, run, settings)
+        return [Training(model.network.num_parameters(), learner.examples), *learner.history, *disagree(model, pairs)]
 
     hashes = {"data": digest([[one.recipient.tolist(), one.donor.tolist()] for one in pairs.values()])}
     return execute(
-        "coconut_eval.matched", settings, measure, analyse, label="coconut-matched", hashes=hashes, held=learner.code()
+        "coconut_eval.matched", settings, measure, analyse, label="coconut-matched", hashes=hashes, held=first.code()
     )
 
 
@@ -162,10 +158,12 @@ def analyse(trials: list[Row]) -> Report:
     )
     donor = select(table, subset="all", outcome="donor")
     text = (
-        "state: the feedback vector is the donor's at one step. input: the donor's program is read from "
-        "that step on. The latents' own cache stays the recipient's in both. The figure shows all pairs."
+        "In the arm state, the feedback vector is the donor's at one step. In the arm input, the donor's program is "
+        "read from that step on. The latents' own cache stays the recipient's in both. The figure shows all pairs."
     )
-    figure = figures.lines(donor, "step", series="arm", ylabel="donor's answer")
+    figure = figures.lines(
+        donor, "step", series="arm", xlabel="steps run before the swap", ylabel="pairs that give the donor's answer"
+    )
     sections = [
         Section("State against input", text, {"matched": figure}, {"interventions": table, "accuracy": [accuracy]}),
         history_section(select(trials, kind="history")),
@@ -188,5 +186,5 @@ def _word(symbol: str) -> str:
     return symbol.replace("+", "add")
 
 
-def _draw(size: int, seed: int, step: int) -> list[Problem]:
+def _draw(seed: int, size: int, step: int) -> list[Problem]:
     return as_problems(draw_split("train", size, seed, step))

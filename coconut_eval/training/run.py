@@ -1,7 +1,8 @@
 """A training run: a small Coconut from scratch on stories, or a language model fine-tuned on a file."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import numpy as np
@@ -11,11 +12,14 @@ from coconut_eval.data.problems import Problem, distinct, read_problems
 from coconut_eval.families.gpt2 import new_network
 from coconut_eval.latent.model import Coconut, blind_caveat
 from coconut_eval.latent.tokens import word_vocabulary
-from coconut_eval.loading import checkpoints
+from coconut_eval.loading import bases
 from coconut_eval.settings import Architecture, TrainSettings
-from coconut_eval.training.curriculum import Curriculum, require_room_to_teach, teach
+from coconut_eval.training.curriculum import Curriculum, Draw, StagedData, require_room_to_teach
+from coconut_eval.training.learner import StagedLearner, teach
 from rlt.causal.rates import in_words, rate
+from rlt.cli import compose
 from rlt.engine.answers import same_answer
+from rlt.reporting.columns import HISTORY
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.memory import require_room_to_train
@@ -30,20 +34,38 @@ BLOCK_MATRICES = 12  # the parameters of a GPT-2 block, in squares of the width
 INITIAL_SCALE = 0.05  # GPT-2's 0.02, scaled by the square root of a width about an eighth of its own
 
 
-def train(settings: TrainSettings) -> Results:
-    """Train, or resume. The run's folder then loads as a checkpoint."""
+@dataclass(frozen=True)
+class Plan:
+    """A training that has passed every check, and has not begun."""
+
+    learner: StagedLearner
+    data: StagedData
+    held_out: list[Problem]
+    answer_tokens: int  # enough for any of their answers
+    hashes: dict[str, str]
+
+
+def lightning(*overrides: str) -> tuple[StagedLearner, StagedData]:
+    """The two modules that `python -m coconut_eval.train` would fit with these overrides, for a Trainer of your own."""
+    settings = compose("coconut_train", TrainSettings, *overrides)
+    settings.require_no_trainer()
+    plan = prepare(settings)
+    return plan.learner, plan.data
+
+
+def prepare(settings: TrainSettings) -> Plan:
     curriculum = Curriculum(settings.stage_steps, settings.latents_per_step, settings.blind)
-    draw: Callable[[int], Sequence[Problem]]
+    draw: Draw
     if settings.data:
         problems, held_out = _split(settings.data, settings.validation, settings.seed)
-        draw = partial(_draw_rows, problems, settings.seed, settings.batch_size)
+        draw = partial(_draw_rows, problems, settings.seed)
     else:
-        draw = partial(_draw_stories, settings.seed, settings.batch_size)
+        draw = partial(_draw_stories, settings.seed)
         told = (stories.stories("validation", VALIDATION_PROBLEMS // 2, settings.seed, steps) for steps in (2, 3))
         problems, held_out = [], [story.problem for part in told for story in part]
     hashes = {"data": digest([(one.question, one.steps, one.answer) for one in (*problems, *held_out)])}
     if settings.base:
-        model = Coconut(*checkpoints.load_base(settings.base), settings.latents)
+        model = Coconut(*bases.load_base(settings.base), settings.latents)
         hashes |= {"base": model.fingerprint(), "architecture": digest(model.architecture())}
     else:
         parameters = BLOCK_MATRICES * settings.model.layers * settings.model.width**2
@@ -56,12 +78,19 @@ def train(settings: TrainSettings) -> Results:
     curriculum.require_fit(model, [*problems, *held_out])
     require_room_to_teach(model, [*problems, *held_out], curriculum, settings.recipe, settings.device)
     task = "file" if settings.data else "stories"
+    learner = StagedLearner(model, settings.recipe, curriculum, settings.seed, task)
+    data = StagedData(model.vocabulary, curriculum, draw, held_out, settings.batch_size)
+    return Plan(learner, data, held_out, answer_tokens, hashes)
+
+
+def train(settings: TrainSettings) -> Results:
+    """Train, or resume. The run's folder then loads as a checkpoint."""
+    plan = prepare(settings)
+    learner, held_out = plan.learner, plan.held_out
 
     def measure(run: Run) -> list[Row]:
-        trained, history = teach(model, curriculum, settings.recipe, draw, held_out, run, settings.device)
-        checkpoints.save(trained, run.folder, task, run.command)
-        run.hashes["weights"] = trained.fingerprint()
-        solutions = trained.solve([problem.question for problem in held_out], answer_tokens)
+        trained = teach(learner, plan.data, run, settings)
+        solutions = trained.solve([problem.question for problem in held_out], plan.answer_tokens)
         answers = [
             {"kind": "validation", "question": problem.question, "answer": solution.answer}
             | {"correct": same_answer(solution.answer, problem.answer)}
@@ -72,17 +101,16 @@ def train(settings: TrainSettings) -> Results:
             "latents": trained.latents,
             "gate": settings.gate,
         }
-        return [{"kind": "training", "blind_share": trained.blind_share} | about, *history, *answers]
+        return [{"kind": "training", "blind_share": trained.blind_share} | about, *learner.history, *answers]
 
-    label = f"coconut-{task}"
     return execute(
         "coconut_eval.train",
         settings,
         measure,
         analyse,
-        label=label,
-        hashes=hashes,
-        held=model.code(),
+        label=f"coconut-{learner.task}",
+        hashes=plan.hashes,
+        held=learner.coconut.code(),
         root="checkpoints/local",
     )
 
@@ -109,23 +137,25 @@ def analyse(trials: list[Row]) -> Report:
     finding = (
         f"After {summary['steps']} steps, with {about['latents']} latents and no text steps, the model "
         f"solves {in_words(accuracy)} validation problems, which "
-        f"{'passes' if summary['passed_gate'] else 'misses'} the gate of {percent(about['gate'])}."
+        f"{'passes' if summary['passed_gate'] else 'misses'} the required accuracy of {percent(about['gate'])}."
     )
     finding += blind_caveat(about["blind_share"])
-    text = "Greedy decoding by the final weights; numbers compare by value, and other answers as text."
+    text = "The final weights write their likeliest answer. Numbers are compared by value, and other answers as text."
     sections = [Section("Validation", text, tables={"validation": [accuracy]}), history_section(history)]
-    return Report("Training a Coconut", finding, summary, sections)
+    return Report("Did the Coconut learn to solve its problems in slots?", finding, summary, sections)
 
 
 def history_section(history: list[Row]) -> Section:
     rows = without_kind(history, "history")
     named = [row | {"stage": f"stage {row['stage']}", "rate": row["validation_exact"]} for row in rows]
     drawn = {
-        "loss": figures.lines(named, "step", "loss", "stage", log="y"),
-        "validation": figures.lines(named, "step", "rate", "stage", ylabel="validation problems written exactly"),
+        "loss": figures.lines(named, "step", "loss", "stage", xlabel="training steps", log="y"),
+        "validation": figures.lines(
+            named, "step", "rate", "stage", xlabel="training steps", ylabel="validation problems written exactly"
+        ),
     }
     text = "Each stage replaces one more text step by latents, and restarts the optimizer."
-    return Section("The curriculum", text, drawn, {"history": rows})
+    return Section("The curriculum", text, drawn, {"history": rows}, terms=HISTORY)
 
 
 def _split(data: str, validation: str | None, seed: int) -> tuple[list[Problem], list[Problem]]:

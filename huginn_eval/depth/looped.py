@@ -30,6 +30,7 @@ class LoopedDepth(Looped):
         self.recurrences, self.max_tokens = recurrences, model.architecture.context
         self.causal, self.written = not bidirectional, 0
         self._contexts = lru_cache(LENGTHS_KEPT)(self._make_context)
+        self._packed: Context | None = None
         blocks = [*self.stages.prelude, *self.stages.core.values(), *self.stages.coda]
         joining, heads = [block.get_submodule(model.JOINING) for block in blocks], model.architecture.heads
         self.activations = {
@@ -43,9 +44,18 @@ class LoopedDepth(Looped):
         return by_family[method] if method in by_family else super().offers(method)
 
     def answering(self, written: int) -> Looped:
+        if self.causal:
+            return self
         other = copy.copy(self)
         other.written = written
         return other
+
+    def at_positions(self, positions: Int[Tensor, " batch"], length: int) -> Looped:
+        packed = copy.copy(self)
+        # The rotations of a whole prompt, since some families scale them by its length.
+        cosines, sines = (table[0, positions, None] for table in self._contexts(length, 0).rotation)
+        packed._packed = Context(positions[:, None], (cosines, sines))
+        return packed
 
     def start(self, inputs: Inputs, seeds: Sequence[int]) -> State:
         return self.model.start(inputs, self._context(inputs), self._initial_states(inputs, seeds))
@@ -92,7 +102,7 @@ class LoopedDepth(Looped):
         return f"recurrence.{step}.{list(self.stages.core)[after_prelude]}"
 
     def _context(self, inputs: Inputs) -> Context:
-        return self._contexts(inputs.shape[1], self.written)
+        return self._packed or self._contexts(inputs.shape[1], self.written)
 
     def _make_context(self, time: int, written: int) -> Context:
         return self.model.context(time, prefix=self._prefix(time, written))

@@ -5,6 +5,7 @@ yields each layer's arguments (masks, rotations) and applies the model's own fin
 call the real layers one at a time. On construction the result is compared with the model's own logits.
 """
 
+import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,14 +16,16 @@ import torch
 from jaxtyping import Int
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.activations import NewGELUActivation
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from huginn_eval.depth.layers import Hidden, wide_linear
 from huginn_eval.loading.sources import Source
 from huginn_eval.settings import DampedLoop
 from rlt.engine.looped import Activation, Channel, Inputs, Logits, Looped, Vectors
-from rlt.engine.rollouts import Rollout
+from rlt.engine.rollouts import Rollout, tensors_in
 from rlt.runs.memory import require_room_to_load
 
 MIDDLE_LAYERS = 4  # looped by default
@@ -48,14 +51,18 @@ class Decoder(Looped):
         self.model = self.module = model.requires_grad_(False).eval()
         self.max_tokens = _context(model.config)
         self.layers = _find_layers(model, model.config.get_text_config().num_hidden_layers)
-        self.activations = _activations(self.layers, model.config.get_text_config())
+        self.activations: dict[str, Activation] = _activations(self.layers, model.config.get_text_config())
         self._extra_outputs: tuple[None, ...] | None = None  # of a layer that returns a tuple
         self._arguments = lru_cache(SHAPES_KEPT)(self._arguments_for)
+        self._packed: tuple[Tensor, int] | None = None  # as given to `at_positions`
         self._plan(DampedLoop())
         self._check_against_own_logits()
+        if "mlp" in self.activations and not self._gives_positions(self.activations["mlp"].modules):
+            del self.activations["mlp"]
         self._plan(loop or DampedLoop())
 
     def start(self, inputs: Inputs, seeds: Sequence[int]) -> Stream:
+        self._arguments.cache_clear()  # the model's rotations or masks may have been edited since
         return Stream(self._calls(inputs)[0][0], None)
 
     def steps(self, inputs: Inputs) -> int:
@@ -66,7 +73,7 @@ class Decoder(Looped):
         layer = self.order[k]
         if layer in self.looped[:1]:
             bypass = x
-        args, kwargs = self._arguments(inputs.shape, inputs.device)[layer]
+        args, kwargs = self._layer_arguments(inputs, layer)
         output = self.layers[layer](x, *args, **kwargs)
         x = output if self._extra_outputs is None else output[0]
         if layer in self.looped[-1:]:
@@ -85,11 +92,28 @@ class Decoder(Looped):
     def token_directions(self, tokens: Int[Tensor, " batch"], vectors: Vectors) -> Vectors:
         return self.model.get_output_embeddings().weight[tokens]
 
+    def at_positions(self, positions: Int[Tensor, " batch"], length: int) -> Looped:
+        packed = copy.copy(self)
+        packed._packed = positions, length
+        return packed
+
     def state_label(self, steps: int) -> str:
         return self.labels[steps - 1]
 
     def layer_label(self, step: int, layer: int) -> str:
         return self.labels[step]
+
+    def _layer_arguments(self, inputs: Inputs, layer: int) -> tuple[tuple, dict]:
+        if self._packed is None:
+            return self._arguments(inputs.shape, inputs.device)[layer]
+        positions, length = self._packed
+
+        def of_tokens(argument: Tensor) -> Tensor | None:
+            if argument.ndim == 4:  # a mask
+                return None
+            return argument[0, positions, None] if argument.shape[:2] == (1, length) else argument
+
+        return tree_map_only(Tensor, of_tokens, self._arguments(torch.Size([1, length]), inputs.device)[layer])
 
     def _calls(self, inputs: Inputs) -> list[tuple[Tensor, tuple, dict]]:
         """What the model's own forward pass gives to each layer, if no layer does anything."""
@@ -167,6 +191,15 @@ class Decoder(Looped):
             for layer in self.layers:
                 del layer.forward
 
+    def _gives_positions(self, modules: Sequence[nn.Module]) -> bool:
+        """Llama 4's experts give all tokens as one list, in which a site's positions would pick features."""
+        ids, outputs = torch.tensor([[1, 2, 3]], device=self.device), []
+        with ExitStack() as hooks:
+            for module in modules:
+                hooks.enter_context(module.register_forward_hook(lambda _module, _args, one: outputs.append(one)))
+            self.model.base_model(input_ids=ids, use_cache=False)
+        return all(tensors_in(output)[0].shape[:-1] == ids.shape for output in outputs)
+
     def _check_against_own_logits(self) -> None:
         ids = torch.tensor([[1, 2, 3], [1, 2, 4]], device=self.device)
         outputs: list[Any] = []
@@ -227,7 +260,17 @@ def load(source: Source, loop: DampedLoop, dtype: torch.dtype, device: torch.dev
     # transformers fills such tensors with random values and only warns.
     if faulty := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise ValueError(f"{len(faulty)} tensors of {source.name} are missing or misshapen, first {faulty[0]}")
+    if dtype == torch.float32:
+        _use_torchs_gelu(model)
     return Decoder(model.to(device), loop)
+
+
+def _use_torchs_gelu(model: nn.Module) -> None:
+    """GPT-2's activation is torch's `GELU("tanh")`, which transformers spells out in eight operations."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) is NewGELUActivation:
+                setattr(module, name, nn.GELU("tanh"))
 
 
 def _activations(layers: nn.ModuleList, config: Any) -> dict[str, Activation]:

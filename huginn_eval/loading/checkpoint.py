@@ -1,11 +1,14 @@
 """A depth family's weights in its released layout: `config.json`, and one weight file or several."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
 from huginn_eval.depth.model import DepthModel
@@ -55,6 +58,16 @@ def load(
     return model.to(device).requires_grad_(False).eval()
 
 
+class _WithoutInitialising(TorchFunctionMode):
+    """A weight on the meta device has no values, and drawing them would import torch's compiler, for a second."""
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if function is nn.init.normal_ and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return function(*args, **kwargs)
+
+
 def skeleton(source: Source) -> DepthModel:
     """The model that the config describes, without weights."""
     config = source.read_json("config.json")
@@ -64,7 +77,7 @@ def skeleton(source: Source) -> DepthModel:
             "Parcae or HRM-Text"
         )
     kind = model_class(family)
-    with torch.device("meta"):
+    with torch.device("meta"), _WithoutInitialising():
         return kind(kind.ARCHITECTURE.from_config(config, source.name))
 
 

@@ -38,7 +38,9 @@ def _from_transformers(tokenizer: Any, source: Source, chat: bool, system: str |
         raise ValueError(f"chat=true needs a chat template, and {source.name} has none")
 
     def as_turn(text: str) -> str:
-        turns = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": text}]
+        turns = [{"role": "user", "content": text}]
+        if system is not None:
+            turns.insert(0, {"role": "system", "content": system})
         return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, enable_thinking=False)
 
     if system is not None:

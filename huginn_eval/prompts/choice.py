@@ -13,8 +13,10 @@ def choose_pairs(settings: EvalSettings, source: Source) -> list[Pair]:
     """By default, register programs for a model that we trained and the templates for any other."""
     length = _trained_length(source)
     name = settings.prompts or ("register" if length else "templates")
+    if name == "templates":
+        return template_pairs()
     if name != "register":
-        return template_pairs() if name == "templates" else read_pairs(name)
+        return read_pairs(name)
     counts = {"calibration": HELD_OUT, "validation": HELD_OUT, "test": settings.pairs}
     length = length or TrainSettings().length
     return [pair for split, count in counts.items() for pair in register_pairs(split, count, length, settings.seed)]

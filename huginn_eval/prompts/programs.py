@@ -3,8 +3,8 @@
 A program's split follows from a hash of the program, so training never sees one that is tested.
 """
 
+import math
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ START, UNKNOWN = "<|begin_text|>", "<|unknown|>"
 VOCABULARY = (*TASK.symbols, START, *TASK.answers, UNKNOWN)  # begins as `TASK.tokens` numbers them
 FIRST_ANSWER = VOCABULARY.index(TASK.answers[0])
 ATTEMPTS = 400  # candidates for each pair wanted; a split of short programs can run out
+AT_ONCE = 256  # candidates drawn together; another number would draw other pairs
 
 
 def tokenizer() -> Tokenizer:
@@ -52,22 +53,27 @@ def register_pairs(split: str, count: int, length: int, seed: int) -> list[Pair]
 
     A pair differs in one operation, never the last, so the difference has to travel.
     """
+    pairs: list[Pair] = []
+    used: set[str] = set()
+    for pair in _candidates(split, count * ATTEMPTS, length, generator(seed, "pairs", split)):
+        if used.isdisjoint((pair.recipient, pair.donor)):
+            used.update((pair.recipient, pair.donor))
+            pairs.append(pair)
+        if len(pairs) == count:
+            break
+    return pairs
 
-    def stream() -> Iterator[Pair]:
-        rng, used = generator(seed, "pairs", split), set[str]()
-        for _ in range(-(-count * ATTEMPTS // 256)):
-            recipients, donors = draw(split, 256, length, rng), draw(split, 256, length, rng)
-            changed = np.arange(length) == rng.integers(length - 1, size=(256, 1))
-            donors = np.where(changed, donors, recipients)
-            answers = np.stack([TASK.solve(programs)[:, -1] for programs in (recipients, donors)], 1)
-            for i in np.flatnonzero((split_of(donors, SPLIT_BY_HASH) == split) & (answers[:, 0] != answers[:, 1])):
-                recipient, donor = TASK.text(recipients[i]), TASK.text(donors[i])
-                if used.isdisjoint((recipient, donor)):
-                    used.update((recipient, donor))
-                    ours, theirs = (TASK.answers[answer] for answer in answers[i])
-                    yield Pair(recipient, ours, donor, theirs, TASK.name, split)
 
-    return list(islice(stream(), count))
+def _candidates(split: str, attempts: int, length: int, rng: np.random.Generator) -> Iterator[Pair]:
+    for _ in range(math.ceil(attempts / AT_ONCE)):
+        recipients, others = draw(split, AT_ONCE, length, rng), draw(split, AT_ONCE, length, rng)
+        changed = np.arange(length) == rng.integers(length - 1, size=(AT_ONCE, 1))
+        donors = np.where(changed, others, recipients)
+        ours, theirs = TASK.solve(recipients)[:, -1], TASK.solve(donors)[:, -1]
+        usable = (split_of(donors, SPLIT_BY_HASH) == split) & (ours != theirs)
+        for row in np.flatnonzero(usable):
+            recipient, donor = TASK.text(recipients[row]), TASK.text(donors[row])
+            yield Pair(recipient, TASK.answers[ours[row]], donor, TASK.answers[theirs[row]], TASK.name, split)
 
 
 def matched_pairs(count: int, length: int, prefix: int, seed: int) -> list[Pair]:

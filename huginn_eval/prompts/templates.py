@@ -87,17 +87,18 @@ def _from_table(table: str, columns: str, templates: list[tuple[str, str, str]])
     entries = table.strip().replace("\n", "|").split("|")
     rows = [dict(zip(columns.split(), entry.split(), strict=True)) for entry in entries]
     for first, second in zip(rows[::2], rows[1::2], strict=True):
-        texts = [
-            (kind, [text.format(**row) for row in (first, second) for text in (prompt, answer)])
-            for kind, prompt, answer in templates
-        ]
-        yield [Pair(a, x, b, y, kind) for kind, (a, x, b, y) in texts if len({x, y, "-"}) == 3]
+        group = []
+        for kind, prompt, answer in templates:
+            ours, theirs = answer.format(**first), answer.format(**second)
+            if ours != theirs and "-" not in (ours, theirs):
+                group.append(Pair(prompt.format(**first), ours, prompt.format(**second), theirs, kind))
+        yield group
 
 
 def _arithmetic() -> Iterator[list[Pair]]:
     """The donor's first operand is one larger."""
     for a, b in product((2, 4, 6, 8), range(2, 10)):
-        sums = [
+        sums = [  # the text, its first operand, its answer, and how much larger the donor's answer is
             (f"Sum: {{}} + {b} =", a, a + b, 1),
             (f"So {{}} times {b} equals", a, a * b, b),
             (f"So {{}} - {b} =", 10 + a, 10 + a - b, 1),

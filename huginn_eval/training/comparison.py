@@ -65,16 +65,16 @@ def analyse(trials: list[Row]) -> Report:
     accuracy = rate(sum(row["recipient_correct"] + row["donor_correct"] for row in pairs), 2 * len(pairs))
     conflict, numbers = verdict.section(trials)
     if failure := gate_failure("This Huginn", accuracy, GATE):
-        conflict, numbers = replace(conflict, text=failure), dict.fromkeys(numbers)
+        conflict, numbers = replace(conflict, answer="", text=failure), dict.fromkeys(numbers)
     swapped = select(trials, kind="intervention")
     # The matched study has one name, `input`, for the input channel of every model.
     table = [
         row | {"arm": "input" if row["arm"] == "injection" else row["arm"]}
         for row in swaps.table(swapped, ["differs"] if "differs" in swapped[0] else [])
     ]
-    text = "`state` transplants the donor's state once; `input` gives the donor's injection from `step` on."
+    text = "The arm state gives the recipient the donor's state once, and input its injection from that step on."
     if "differs" in swapped[0]:  # in a run of format 1, it may not be: its pairs differ anywhere
-        text += " A pair differs in its first `differs` operations; the verdict above is over all of them."
+        text += " A pair differs only in its first few operations, and the verdict above is over all numbers of those."
     summary = {key: about[key] for key in ("parameters", "examples", "steps")} | numbers
     summary |= {"accuracy": accuracy["rate"], "supervision": SUPERVISION, "loop_steps": about["recurrences"]}
     sections = [
@@ -82,5 +82,5 @@ def analyse(trials: list[Row]) -> Report:
         Section("Interventions", text, tables={"interventions": table}),
         history_section(trials),
     ]
-    finding = failure or f"Test accuracy is {in_words(accuracy)}. {conflict.text}"
+    finding = failure or f"{conflict.answer}\nTest accuracy is {in_words(accuracy)}. {conflict.text}"
     return Report("Huginn in the matched comparison", finding, summary, sections, conflict.tables.get("memory", []))

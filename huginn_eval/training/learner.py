@@ -1,7 +1,9 @@
 """Huginn's way of training, for Ouro and Parcae too: a random depth at each step, and truncated gradients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +14,15 @@ from huginn_eval.depth.architecture import Architecture
 from huginn_eval.depth.model import TRUNCATION, DepthModel, draw_state
 from huginn_eval.families import model_class
 from huginn_eval.families.huginn import STATE_SIGMA
+from huginn_eval.loading import checkpoint
 from huginn_eval.prompts import programs
 from huginn_eval.settings import MAX_RECURRENCES, TrainSettings
-from rlt.runs.files import Row
+from rlt.runs import witness
+from rlt.runs.files import FORMAT, write_atomically, write_json
+from rlt.runs.weights import fingerprint
 from rlt.seeding import derive, generator, seeded_torch
-from rlt.training.loop import Batch, Learner, StepData
+from rlt.training.module import Learner
+from rlt.training.steps import WHOLE, Batch, Part, StepData
 
 RATE_SIGMA = 0.5  # of the logarithm of the Poisson rate, as in Huginn's own training
 DECAY_SHARE = 0.4  # of the steps, at the end, over which the learning rate falls to zero
@@ -86,21 +92,21 @@ class Registers(StepData):
     """Batches of tokens, targets and, for a family that has them, random initial states."""
 
     def __init__(self, settings: TrainSettings) -> None:
-        super().__init__()
+        super().__init__(settings.batch_size)
         self.settings, self.sigma = settings, architecture_of(settings).state_sigma
 
-    def batch(self, step: int) -> Batch:
-        return self.draw("train", self.settings.batch_size, step)
+    def batch(self, step: int, part: Part = WHOLE) -> Batch:
+        return self.draw("train", part.passes * self.batch_size, step, part)
 
     def validation(self) -> Sequence[Batch]:
         return [self.draw("validation", VALIDATION_PROGRAMS)]
 
-    def draw(self, split: str, count: int, step: int = 0) -> Batch:
+    def draw(self, split: str, count: int, step: int = 0, part: Part = WHOLE) -> Batch:
         seed = derive(self.settings.seed, split, step)
-        tokens, targets = programs.examples(programs.draw(split, count, self.settings.length, generator(seed)))
+        tokens, targets = programs.examples(part.of(programs.draw(split, count, self.settings.length, generator(seed))))
         if self.sigma is None:
             return tokens, targets
-        return tokens, targets, draw_state((*tokens.shape, self.settings.width), seed, self.sigma)
+        return tokens, targets, part.of(draw_state((count, tokens.shape[1], self.settings.width), seed, self.sigma))
 
 
 def correct(model: nn.Module, batch: Batch, depth: int) -> Tensor:
@@ -110,12 +116,15 @@ def correct(model: nn.Module, batch: Batch, depth: int) -> Tensor:
 
 
 class DepthLearner(Learner):
+    """`settings` may be plain data, as a checkpoint has them."""
+
     model: DepthModel
 
-    def __init__(self, settings: TrainSettings) -> None:
-        super().__init__(untrained(settings), settings, settings.steps)
+    def __init__(self, settings: TrainSettings | Mapping[str, Any]) -> None:
+        settings = TrainSettings.model_validate(settings)
+        super().__init__(untrained(settings), settings, settings.steps, settings.seed)
         self.settings = settings
-        self.accuracies: Row = {}
+        self.save_hyperparameters({"settings": settings.hyperparameters()})
 
     def loss(self, batch: Batch) -> Tensor:
         depth = depth_at(self.steps_done, self.settings)
@@ -125,13 +134,30 @@ class DepthLearner(Learner):
         tokens, targets, state = batch
         return register_loss(truncated_logits(self.model, tokens, state, depth, self.settings.backprop), targets)
 
-    def learning_rate(self, step: int) -> float:
+    def rate_share(self, step: int) -> float:
         rise, fall = (step + 1) / max(1, self.settings.warmup), (1 - step / self.max_steps) / DECAY_SHARE
-        return self.settings.learning_rate * min(rise, 1, fall)
+        return min(rise, 1, fall)
 
-    def validation_step(self, batch: Batch) -> None:
-        depths = {"accuracy": self.settings.recurrences, "accuracy_at_one_recurrence": 1}
-        self.accuracies = {name: correct(self.model, batch, n).float().mean().item() for name, n in depths.items()}
+    def measure(self, batch: Batch) -> dict[str, Tensor]:
+        tokens, targets, *state = batch
+        logits, final = self.model(tokens, self.settings.recurrences, *state)[:, -1], targets[:, -1]
+        return {
+            "accuracy": logits.argmax(-1) == final,
+            "accuracy_at_one_recurrence": correct(self.model, batch, 1),
+            "validation_loss": F.cross_entropy(logits, final, reduction="none"),
+        }
 
-    def review(self) -> Row:
-        return self.accuracies
+    def write(self, folder: Path, command: str | None) -> None:
+        model = self.model_to_write()
+        checkpoint.save(model, folder)
+        write_atomically(folder / "tokenizer.json", programs.tokenizer().to_str(pretty=True) + "\n")
+        card = {
+            "format": FORMAT,
+            "task": programs.TASK.name,
+            "length": self.settings.length,
+            "architecture": model.architecture.model_dump(),
+            "weights": fingerprint(model.state_dict()),
+            "witness": witness.testify(model, partial(checkpoint.witness_outputs, model)),
+            "training": self.settings.model_dump(exclude={"out", "logger"}) | {"steps_done": self.steps_done},
+        }
+        write_json(folder / "model.json", card)

@@ -1,20 +1,17 @@
 """`python -m huginn_eval.train`: train a small Huginn, Ouro or Parcae, save it in the released layout, and test it."""
 
-from functools import partial
-
 import torch
 
 from huginn_eval.depth.model import DepthModel
 from huginn_eval.families import CLASSES, model_class
-from huginn_eval.loading import checkpoint
-from huginn_eval.prompts import programs
 from huginn_eval.settings import TrainSettings
 from huginn_eval.training.learner import DepthLearner, Registers, architecture_of, correct, depth_at
 from rlt.causal.rates import in_words, rate
-from rlt.runs import figures, witness
-from rlt.runs.files import FORMAT, Row, write_atomically, write_json
+from rlt.reporting.columns import HISTORY
+from rlt.runs import figures
+from rlt.runs.files import Row
 from rlt.runs.memory import require_room_to_train
-from rlt.runs.results import Report, Results, Section, group, select, without_kind
+from rlt.runs.results import Report, Results, Section, group, percent, select, without_kind
 from rlt.runs.run import Run, execute
 from rlt.runs.weights import fingerprint
 from rlt.training.loop import fit
@@ -51,22 +48,17 @@ def require_room(settings: TrainSettings) -> None:
 def fit_and_save(settings: TrainSettings, run: Run) -> tuple[DepthModel, list[Row]]:
     """The trained model on the run's device, with its history and a trial that describes it."""
     learner = DepthLearner(settings)
-    history = fit(learner, Registers(settings), run, settings.device)
+    history = fit(learner, Registers(settings), run, settings)
     model = learner.model.requires_grad_(False).eval()
     run.hashes["weights"] = fingerprint(model.state_dict())
     about = {
         "family": settings.family,
         "steps": settings.steps,
-        "examples": settings.steps * settings.batch_size,
+        "examples": learner.examples,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "recurrences": settings.recurrences,
     }
-    checkpoint.save(model, run.folder)
-    write_atomically(run.folder / "tokenizer.json", programs.tokenizer().to_str(pretty=True) + "\n")
-    card: Row = {"format": FORMAT, "task": programs.TASK.name, "length": settings.length}
-    card |= {"architecture": model.architecture.model_dump(), "weights": run.hashes["weights"]}
-    card["witness"] = witness.testify(model, partial(checkpoint.witness_outputs, model))
-    write_json(run.folder / "model.json", card | {"training": settings.model_dump(exclude={"out", "logger"})})
+    learner.write(run.folder, run.command)
     return model.to(settings.device), [*history, {"kind": "model", **about}]
 
 
@@ -84,8 +76,10 @@ def history_section(trials: list[Row]) -> Section:
         for label, key in (("full depth", "accuracy"), ("one recurrence", "accuracy_at_one_recurrence"))
         for row in history
     ]
-    figure = figures.lines(curves, "step", series="depth", ylabel="accuracy")
-    return Section("Training", "Accuracy on validation programs.", {"training": figure}, {"history": history})
+    figure = figures.lines(curves, "step", series="depth", xlabel="training steps", ylabel="accuracy")
+    return Section(
+        "Training", "Accuracy on validation programs.", {"training": figure}, {"history": history}, terms=HISTORY
+    )
 
 
 def analyse(trials: list[Row]) -> Report:
@@ -98,13 +92,18 @@ def analyse(trials: list[Row]) -> Report:
     passed = last["accuracy"] >= GATE and last["accuracy_at_one_recurrence"] < GATE_AT_ONE
     finding = (
         f"Test accuracy is {in_words(full)} at {about['recurrences']} recurrences and {in_words(one)} at "
-        f"one. The model {'passed' if passed else 'did not pass'} the gate on validation programs: at least "
-        f"{GATE:.0%} at that depth, and under {GATE_AT_ONE:.0%} at one."
+        f"one. The model {'reached' if passed else 'did not reach'} the required accuracy on validation programs: at "
+        f"least {GATE:.0%} at that depth, and under {GATE_AT_ONE:.0%} at one."
     )
     summary = about | {"passed_gate": passed, "accuracy": full["rate"], "accuracy_at_one_recurrence": one["rate"]}
-    figure = figures.lines(table, "recurrences", ylabel="accuracy", log="x")
+    figure = figures.lines(table, "recurrences", xlabel="recurrences run", ylabel="accuracy", log="x")
     by_depth = Section(
-        "Accuracy by depth", "On programs that training never saw.", {"accuracy": figure}, {"accuracy": table}
+        "Accuracy by depth", "Training never saw these programs.", {"accuracy": figure}, {"accuracy": table}
     )
-    title = f"A small {CLASSES[about.get('family', 'huginn')]} on register programs"  # format 1 had no other
-    return Report(title, finding, summary, [by_depth, history_section(trials)], table)
+    family = CLASSES[about.get("family", "huginn")]  # format 1 had no other
+    title = f"Did the small {family} learn register programs, and does it need its loop?"
+    answer = (
+        f"The model solves {percent(full['rate'])} of new programs with its whole loop, and {percent(one['rate'])} if "
+        "the loop runs only once."
+    )
+    return Report(title, f"{answer}\n{finding}", summary, [by_depth, history_section(trials)], table)

@@ -52,6 +52,15 @@ def summed_jacobians(
     return torch.stack(rows, dim=1)
 
 
+def summed_by_copies(
+    target: Float[Tensor, "rows target"], sources: Sequence[Float[Tensor, "rows width"]], copies: int
+) -> Float[Tensor, "sites target width"]:
+    """As `summed_jacobians`, in one pass, where the rows are copies of a batch: copy n serves the target's n-th."""
+    by_copy = target.unflatten(0, (copies, -1)).sum(1)
+    gradients = torch.autograd.grad(by_copy.diagonal().sum(), sources, retain_graph=True, materialize_grads=True)
+    return torch.stack(gradients).unflatten(1, (copies, -1)).sum(2)[:, : target.shape[1]]
+
+
 def disagreement(first: Tensor, second: Tensor) -> float:
     """The distance between two half-sample fits, as a share of the norm of their mean."""
     return ((first - second).norm() / ((first + second) / 2).norm().clamp_min(1e-30)).item()

@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 
 import numpy as np
+import scipy  # it imports `stats` and `optimize` at their first use, which many commands never make
 from numpy.typing import ArrayLike
-from scipy import optimize, special, stats
+from scipy import special
 
 from rlt.runs.files import Row
 from rlt.runs.results import group, percent
@@ -100,7 +101,7 @@ def _tango_lower(gained: float, lost: float, cases: float) -> float:
         variance = max(0, 2 * likeliest_lost + difference * (1 - difference)) / cases
         return gained - lost - difference + special.ndtri(TAIL) * math.sqrt(variance)
 
-    return -1.0 if lost == 1 else float(optimize.brentq(excess, -1, gained - lost - 1e-12))
+    return -1.0 if lost == 1 else float(scipy.optimize.brentq(excess, -1, gained - lost - 1e-12))
 
 
 def _worth(values: Sequence[float], groups: Groups) -> float:
@@ -128,7 +129,7 @@ def _labels(groups: Groups) -> np.ndarray:
 
 def _resampled(samples: tuple[np.ndarray, ...], statistic: Callable) -> tuple[float, float]:
     options = {"n_resamples": RESAMPLES, "batch": max(1, 2**22 // len(samples[0])), "method": "percentile", "rng": 0}
-    found = stats.bootstrap(samples, statistic, paired=len(samples) > 1, **options).confidence_interval
+    found = scipy.stats.bootstrap(samples, statistic, paired=len(samples) > 1, **options).confidence_interval
     return float(found.low), float(found.high)
 
 

@@ -52,11 +52,22 @@ def learn_subspace(minibatches: Sequence[Sequence[Interchange]], rank: int, step
             (directions.grad,) = torch.autograd.grad(basis, directions, slope)
             optimizer.step()
 
-    @torch.no_grad()
-    def hits(basis: Tensor) -> int:
-        return sum(int((batch.logits(basis).argmax(1) == batch.wanted).sum()) for batch in batches)
+    return _best([torch.linalg.qr(directions.detach()).Q, *candidates], batches)
 
-    return max([torch.linalg.qr(directions.detach()).Q, *candidates], key=hits)
+
+@torch.no_grad()
+def _best(bases: Sequence[Tensor], batches: Sequence[Interchange]) -> Tensor:
+    """The first of those with the fewest misses. A basis is given up as soon as it cannot be that."""
+    best, fewest = bases[0], math.inf
+    for basis in bases:
+        misses = 0
+        for batch in batches:
+            if misses >= fewest:
+                break
+            misses += int((batch.logits(basis).argmax(1) != batch.wanted).sum())
+        if misses < fewest:
+            best, fewest = basis, misses
+    return best
 
 
 def random_subspaces(width: int, rank: int, trials: Iterable[int], seed: int) -> Float[Tensor, "batch width rank"]:

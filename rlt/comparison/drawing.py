@@ -3,20 +3,20 @@
 import textwrap
 from collections.abc import Sequence
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
-
+from rlt.reporting import glossary
+from rlt.reporting.sheet import Sheet
 from rlt.runs import figures
 from rlt.runs.files import Row
-from rlt.runs.results import group, select
+from rlt.runs.results import group
 from rlt.studies.spread import drawn
 
 MOST_PANELS = 24
 LOG_SPAN = 8  # lengths that span this factor get a logarithmic axis
 LABEL_WIDTH, TITLE_WIDTH = 56, 40  # characters in a line
+AXES = {"length": "length of the input", "step": "steps run", "remaining": "steps after the swap"}
 
 
-def rates(rows: Sequence[Row], sites: Sequence[str], label: str) -> tuple[Figure, str]:
+def rates(rows: Sequence[Row], sites: Sequence[str], label: str) -> tuple[Sheet, str]:
     """The figure of a spread, and its caption. Where a coordinate counts something, it gives curves."""
     free = _free(rows, sites)
     counting = [name for name in free if all(type(row[name]) is int for row in rows)]
@@ -35,20 +35,15 @@ def rates(rows: Sequence[Row], sites: Sequence[str], label: str) -> tuple[Figure
     return _curves(points, x, label), caption
 
 
-def _curves(points: list[Row], x: str, label: str) -> Figure:
+def _curves(points: list[Row], x: str, label: str) -> Sheet:
     curves = {key["series"]: sorted(curve, key=lambda point: point[x]) for key, curve in group(points, ["series"])}
     ordered, values = [point for curve in curves.values() for point in curve], [point[x] for point in points]
     log = "x" if x == "length" and max(values) >= LOG_SPAN * min(values) else ""
     panel = "panel" if any(point["panel"] for point in points) else None
-    figure = figures.lines(ordered, x, series="series", panel=panel, ylabel=label, log=log)
-    for axes in figure.axes:
-        # Conditions often agree, at 0 or 100%, so each one's markers are hollow and fit around those of the next.
-        for line in axes.get_lines():
-            place = list(curves).index(str(line.get_label()))
-            line.set(markerfacecolor="none", markersize=4 + 5 * (1 - (place + 1) / len(curves)))
-            if len(own := select(curves[str(line.get_label())], panel=axes.get_title())) == 1 and own[0]["seeds"]:
-                axes.vlines(own[0][x], own[0]["low"], own[0]["high"], color=line.get_color(), linewidth=5, alpha=0.15)
-    return figure
+    xlabel = AXES.get(x)
+    if x == "step" and "site" in points[0]:  # it is then a place in the list of sites, from 0
+        ordered, xlabel = [point | {x: point[x] + 1} for point in ordered], "site, in the order of the model's run"
+    return figures.lines(ordered, x, series="series", panel=panel, xlabel=xlabel, ylabel=label, log=log)
 
 
 def _free(rows: Sequence[Row], sites: Sequence[str]) -> list[str]:
@@ -66,45 +61,48 @@ def _free(rows: Sequence[Row], sites: Sequence[str]) -> list[str]:
 
 def _series(row: Row) -> str:
     seeds = row["counts"].count("/")
-    mark = "below the gate" if row["below_gate"] == seeds else f"{row['below_gate']} of {seeds} below the gate"
+    mark = "below the required accuracy"
+    if row["below_gate"] != seeds:
+        mark = f"{row['below_gate']} of {seeds} {mark}"
     return textwrap.fill(row["condition"] + (f" ({mark})" if row["below_gate"] else ""), LABEL_WIDTH)
 
 
 def _title(site: Row) -> str:
     known = {name: value for name, value in site.items() if value is not None}
+    known |= {name: glossary.words(known[name]) for name in known.keys() & set(glossary.ARM_COLUMNS)}
     parts = (
         value if isinstance(value, str) and len(site) == 1 else f"{name}: {value}" for name, value in known.items()
     )
     return textwrap.fill(", ".join(parts), TITLE_WIDTH)
 
 
-def _dots(points: list[Row], label: str) -> Figure:
+def _dots(points: list[Row], label: str) -> Sheet:
     names, panels = list(dict.fromkeys(point["series"] for point in points)), group(points, ["panel"])
     lines = max(name.count("\n") + 1 for name in names)
-    size = (3.7 if len(panels) > 2 else 7.5 / len(panels), 1.0 + (0.1 + 0.15 * lines) * len(names))
+    size = (2.4 if len(panels) > 1 else 4.0, (0.12 + 0.16 * lines) * len(names))
     with figures.canvas(len(panels), size) as (figure, axes):
-        for one, (key, members) in zip(axes, panels, strict=True):
+        for index, (one, (key, members)) in enumerate(zip(axes, panels, strict=True)):
             for point in members:
                 place = names.index(point["series"])
                 colour = figures.PALETTE[place % len(figures.PALETTE)]
                 one.plot([point["low"], point["high"]], [place, place], color=colour, linewidth=5, alpha=0.3)
                 one.plot(point["rate"], place, "o", color=colour, markersize=4.5)
-            first = one.get_subplotspec().is_first_col()  # type: ignore[union-attr]
+            first = index % figure.columns == 0
             one.set_yticks(range(len(names)), names if first else [""] * len(names))
             one.set(title=key["panel"], xlabel=label, xlim=(-0.03, 1.03), ylim=(len(names) - 0.5, -0.5))
-            one.xaxis.set_major_formatter(PercentFormatter(1))
+            figures.as_shares(one.xaxis, 3)
     return figure
 
 
-def losses(runs: Sequence[Row]) -> Figure:
+def losses(runs: Sequence[Row]) -> Sheet:
     """One curve for each run. Trainings end at different steps, so a mean would be over ever fewer of them."""
-    with figures.canvas(size=(6.0, 3.8)) as (figure, (axes,)):
+    with figures.canvas(size=(5.2, 2.8)) as (figure, (axes,)):
         for index, (key, members) in enumerate(group(runs, ["condition"])):
             colour = figures.PALETTE[index % len(figures.PALETTE)]
             style = ("-", "--", ":")[index // len(figures.PALETTE) % 3]
             for run in members:
                 (curve,) = axes.plot(*zip(*run["losses"], strict=True), style, color=colour, linewidth=1, marker=".")
             curve.set_label(textwrap.fill(key["condition"], LABEL_WIDTH))
-        axes.set(xlabel="step", ylabel="training loss")
-        figure.legend(loc="outside lower center")
+        axes.set(xlabel="training steps", ylabel="training loss")
+        figures.add_legend(figure)
     return figure

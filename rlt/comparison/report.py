@@ -5,7 +5,7 @@ from toolz import dissoc
 from rlt.comparison import drawing, tables
 from rlt.comparison.settings import View
 from rlt.runs.files import Row
-from rlt.runs.results import Report, Section, group, select, without_kind
+from rlt.runs.results import Report, Section, cell, group, percent, select, shown_columns, without_kind
 
 MOST_HEADLINE_ROWS = 48
 # The rows to show, where the user names none: for each column, the first of these values that the table has.
@@ -19,9 +19,22 @@ USUAL_IN: dict[str, Row] = {
     "depth": {"subset": ("all",)},  # the jointly correct pairs are those that the last step solves
 }
 PAIRS = {"all": "all pairs", "jointly_correct": "the jointly correct pairs"}
+TERMS = {
+    "steps": "How many steps of the loop ran, or in a table of Coconut's accuracy, how many the problem has.",
+    "value": "The intermediate value that was swapped or read.",
+    "first": "The first slot that was swapped.",
+    "last": "The last slot that was swapped.",
+    "null_rate": "The same rate with the donors shuffled.",
+    "p_value": "The share of those shuffles that do at least as well as the true donors.",
+    "state": "The model's own answer so far.",
+    "symbol": "The token that it reads next.",
+    "true": "The next state, by the task's rules.",
+    "extracted": "The model's commonest next answer.",
+    "confirmed": "Whether writing the state into other inputs mostly gave that answer.",
+}
 MEANS = (
     "Each mean is that of the seeds' own rates, whose counts stand beside it and are never pooled. A seed with no "
-    "cases is in no mean. Seeds below the capability gate count in the mean of an accuracy, and have rows of their "
+    "cases is in no mean. Seeds below the required accuracy count in the mean of an accuracy, and have rows of their "
     "own in every other table; below_gate says how many a row has."
 )
 
@@ -52,20 +65,24 @@ def analyse(trials: list[Row]) -> Report:
     if trained := [run for run in runs.values() if run["losses"]]:
         sections.append(Section("Training", "Each run has its own curve.", {"loss": drawing.losses(trained)}))
 
-    text = "Every setting in which the conditions differ, and the numbers in the runs' summaries."
+    text = "These tables have every setting in which the conditions differ, and the numbers in the runs' summaries."
+    options = {name: f"The value of the option {name}." for name in about["differences"]}
     overview = {"conditions": conditions, "runs": tables.of_runs(runs), "summary_spread": summaries}
-    sections.append(Section("Conditions and runs", text, tables=overview))
+    sections.append(Section("Conditions and runs", text, tables=overview, terms=options))
     if spreads:
         means = {f"{name}_spread": rows for name, rows in spreads.items()}
         sections.append(Section("Every table, over seeds", MEANS, tables=means))
-        sections.append(Section("Every table, run by run", "With counts and 95% intervals.", tables=counts))
+        sections.append(
+            Section("Every table, run by run", "Each rate has its counts and its 95% interval.", tables=counts)
+        )
 
     weak = {row["run"] for row in select(trials, kind="rate", below_gate=True)}
     summary = {"experiment": about["experiment"], "runs": len(runs), "conditions": len(conditions)}
     summary |= {"below_gate": len(select(runs.values(), passed_gate=False))}
-    sentences = [_compared(summary, about["differences"]), _seeds(list(runs.values()))]
-    finding = " ".join(filter(None, [*sentences, _gates(list(runs.values()), weak), sections[0].text]))
-    return Report(f"A comparison of {about['experiment']}", finding, summary, sections, headline)
+    details = " ".join(filter(None, [_seeds(list(runs.values())), _gates(list(runs.values()), weak), sections[0].text]))
+    answer = " ".join(filter(None, [_compared(summary, about["differences"]), sections[0].answer]))
+    title, finding = f"How do these runs of {about['experiment']} compare?", f"{answer}\n{details}"
+    return Report(title, finding, summary, sections, headline, terms=TERMS)
 
 
 def _shown(
@@ -75,14 +92,40 @@ def _shown(
     rows, chosen = _narrowed(name, spread, view)
     label = f"{chosen['outcome']} answers" if "outcome" in chosen else "rate"
     free = [site for site in sites if site not in chosen]
-    figure, caption = drawing.rates(rows, free, "accuracy" if name in ("accuracy", "depth") else label)
-    parts = [f"Shown is the table {name}", *[f"for {label}"] * ("outcome" in chosen)]
-    parts += [f"among {PAIRS[chosen['subset']]}"] if "subset" in chosen else []
+    measure = "accuracy" if name in ("accuracy", "depth") else label
+    figure, caption = drawing.rates(rows, free, measure)
+    parts = [f"The figure shows the table {name}"]
+    if "outcome" in chosen:
+        parts.append(f"for {label}")
+    if "subset" in chosen:
+        parts.append(f"among {PAIRS[chosen['subset']]}")
     text = f"{', '.join(parts)}. {caption}"
     if absent := [one["condition"] for one in conditions if not select(rows, condition=one["condition"])]:
         text += f" It has nothing for: {'; '.join(absent)}."
-    section = Section("Over seeds", text, {"comparison": figure}, {"comparison": rows})
+    section = Section(
+        "Over seeds", text, {"comparison": figure}, {"comparison": rows}, _widest_gap(rows, free, measure)
+    )
     return section, [dissoc(row, *chosen) for row in rows]
+
+
+def _widest_gap(rows: list[Row], sites: list[str], measure: str) -> str:
+    """A description of the means, and no test: it picks the largest of many differences."""
+    measured = [row for row in rows if row["seeds"] and (measure == "accuracy" or not row["below_gate"])]
+    extremes = []
+    for site, members in group(measured, sites) if sites else [({}, measured)]:
+        if len(members) > 1:
+            ordered = sorted(members, key=lambda row: row["mean_rate"])
+            extremes.append((site, ordered[0], ordered[-1]))
+    if not extremes:
+        return ""
+    site, least, most = max(extremes, key=lambda found: found[2]["mean_rate"] - found[1]["mean_rate"])
+    if least["mean_rate"] == most["mean_rate"]:
+        return f"Wherever they can be compared, their means ({measure}) are the same."
+    where = ", ".join(f"{column} {cell(site, column)}" for column in shown_columns([site]) if site[column] is not None)
+    return (
+        f"Their means ({measure}) are furthest apart{f' at {where}' if where else ''}: {percent(most['mean_rate'])} "
+        f"for {most['condition']}, and {percent(least['mean_rate'])} for {least['condition']}."
+    )
 
 
 def _narrowed(name: str, rows: list[Row], view: View) -> tuple[list[Row], Row]:
@@ -129,12 +172,19 @@ def _gates(runs: list[Row], weak: set[str]) -> str:
 
     sentences = []
     if failed := select(runs, passed_gate=False):
-        sentences.append(f"Below the gate, and marked so: {named(failed)}.")
+        sentences.append(f"These runs are below the required accuracy, and are marked so: {named(failed)}.")
     if partly := [run for run in select(runs, passed_gate=True) if run["run"] in weak]:
-        sentences.append(f"Below the gate at some length or in the control model, and marked there: {named(partly)}.")
+        sentences.append(
+            "These are below the required accuracy at some length or in the control model, and are marked there: "
+            f"{named(partly)}."
+        )
     if ungated := select(runs, passed_gate=None):
-        sentences.append("These runs have no gate." if ungated == runs else f"Without a gate: {named(ungated)}.")
-    return " ".join(sentences) or "Every run passed its gate."
+        sentences.append(
+            "These runs have no required accuracy."
+            if ungated == runs
+            else f"These have no required accuracy: {named(ungated)}."
+        )
+    return " ".join(sentences) or "Every run reached its required accuracy."
 
 
 def _count(number: int, noun: str) -> str:

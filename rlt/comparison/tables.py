@@ -26,13 +26,15 @@ def each_run(rates: Sequence[Row], runs: dict[str, Row]) -> list[Row]:
 
 def _whose(run: Row, runs: dict[str, Row]) -> Row:
     trained = any(one["training_seed"] is not None for one in runs.values())
-    return {key: run[key] for key in ("condition", *["training_seed"] * trained, "seed")}
+    keys = ("condition", "training_seed", "seed") if trained else ("condition", "seed")
+    return {key: run[key] for key in keys}
 
 
 def over_seeds(rows: Sequence[Row], sites: Sequence[str], mixed: bool) -> list[Row]:
     """Seeds below the gate are counted in `below_gate`. Unless `mixed`, they have rows of their own."""
     table = []
-    for key, members in group(rows, ["condition", *sites, *["below_gate"] * (not mixed)]):
+    by = ["condition", *sites] if mixed else ["condition", *sites, "below_gate"]
+    for key, members in group(rows, by):
         (row,) = spread(members, ["condition", *sites])
         if len({(one.get("training_seed"), one["seed"]) for one in members}) < len(members):
             raise ValueError(f"a run has several rates at {key}, so there is no mean over its seeds")

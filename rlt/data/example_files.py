@@ -82,7 +82,8 @@ def split_examples(
                     f"{example.place} has the input of {first.place}, but the answer {example.answer!r} "
                     f"instead of {first.answer!r}; keep one"
                 )
-    splits |= _hold_out(splits["training"], {split: share for split, share in shares.items() if split not in given})
+    without_file = {split: share for split, share in shares.items() if split not in given}
+    splits |= _hold_out(splits["training"], without_file)
     if empty := [split for split in PRECEDENCE if not splits[split]]:
         cause = f"{len(repeats):,} rows repeat an input" if repeats else "there are too few inputs or groups"
         raise ValueError(f"no example is left for {empty[0]}: {cause}")

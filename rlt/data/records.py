@@ -12,6 +12,7 @@ from typing import Any
 
 TITLE_ROWS = 20  # how far down the header may be
 MAX_ANSWER = 100  # characters
+JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([{\]"]|$))')  # an object or a list, but not a title such as [draft]
 
 Record = tuple[int, dict[str, Any]]  # a line number, and values by column
 
@@ -33,9 +34,9 @@ class Layout:
 
 def parse_records(text: str, layout: Layout) -> list[Record]:
     text = unicodedata.normalize("NFC", text).replace("\xa0", " ")  # unseen, but they change the tokens
-    is_json = re.match(r'\s*(\{\s*["}]|\[\s*([{\]"]|$))', text)
+    found = _json_records(text) if JSON_START.match(text) else _csv_records(text, layout)
     try:
-        records = list(islice(_json_records(text) if is_json else _csv_records(text, layout), layout.most + 1))
+        records = list(islice(found, layout.most + 1))
     except csv.Error as error:
         raise ValueError(f"it is not valid CSV, perhaps for an unpaired quotation mark: {error}") from error
     if not 0 < len(records) <= layout.most:
@@ -58,7 +59,9 @@ def text_values(record: dict[str, Any], layout: Layout, also_required: Collectio
 
 
 def _column(heading: str) -> str:
-    return re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", heading.strip())).lower()
+    """`Donor Answer`, `donor-answer` and `donorAnswer` are all `donor_answer`."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", heading.strip())
+    return re.sub(r"[\s_-]+", "_", words).lower()
 
 
 def _json_records(text: str) -> Iterator[Record]:
@@ -83,7 +86,9 @@ def _csv_records(text: str, layout: Layout) -> Iterator[Record]:
     for line, row in _csv_rows(lines, skipped, delimiter):
         if any(cell.strip() for cell in row[len(header) :]):
             raise ValueError(f"line {line} has more cells than the header; quote text that holds {delimiter!r}")
-        if any(cell.strip() for cell in row) and [_column(cell) for cell in row] != header:
+        is_empty = not any(cell.strip() for cell in row)
+        repeats_header = [_column(cell) for cell in row] == header
+        if not is_empty and not repeats_header:
             kept.append((line, row))
     if delimiter == ",":
         _require_whole_numbers(header, kept, lines, layout.answers)
@@ -94,7 +99,8 @@ def _csv_records(text: str, layout: Layout) -> Iterator[Record]:
 
 def _csv_rows(lines: list[str], skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row with the number of its last line."""
-    rows, line = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True), skipped
+    rows = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = skipped
     try:
         for row in rows:
             line = skipped + rows.line_num
@@ -108,7 +114,7 @@ def _require_whole_numbers(
 ) -> None:
     """An unquoted 1,250 is two cells. Where a spare column takes the second, nothing else would show it."""
     for column in map(header.index, columns):
-        following = ["".join(row[column + 1 : column + 2]).strip() for _, row in rows]
+        following = [row[column + 1].strip() if len(row) > column + 1 else "" for _, row in rows]
         if all(map(str.isdigit, following)) and any(len(cell) != 3 for cell in following):
             continue  # a column of numbers, such as an id
         for line, row in rows:
@@ -125,23 +131,22 @@ def _require_one_way_to_write_numbers(records: list[Record], delimiter: str, col
     """Where the decimal mark is a comma, as it is where files have semicolons, 1.250 is a whole number."""
     answers = [(line, record.get(name, "").strip()) for line, record in records for name in columns]
     has_decimal_comma = any(re.fullmatch(r"-?\d+,(\d{1,2}|\d{4,})|-?0,\d+", answer) for _, answer in answers)
-    marks = ".," if has_decimal_comma else "." if delimiter == ";" else None
+    if not has_decimal_comma and delimiter != ";":
+        return
+    marks, cause = (".,", "decimal commas") if has_decimal_comma else (".", "semicolons")
     for line, answer in answers:
-        if marks and re.fullmatch(rf"-?[1-9]\d{{0,2}}[{marks}]\d{{3}}", answer):
-            whole, decimal = re.sub("[.,]", "", answer), answer.replace(",", ".") + "0"
-            raise ValueError(
-                f"line {line}: {answer} is ambiguous in a file with "
-                f"{'decimal commas' if has_decimal_comma else 'semicolons'}. Write {whole} or {decimal}"
-            )
+        if re.fullmatch(rf"-?[1-9]\d{{0,2}}[{marks}]\d{{3}}", answer):
+            whole = re.sub("[.,]", "", answer)
+            decimal = answer.replace(",", ".") + "0"
+            raise ValueError(f"line {line}: {answer} is ambiguous in a file with {cause}. Write {whole} or {decimal}")
 
 
 def _find_header(lines: list[str], required: Collection[str]) -> tuple[int, str, list[str]]:
     """The header's line number, and the separator under which it has the required columns."""
     for number, line in enumerate(lines[:TITLE_ROWS], 1):
         for delimiter in ",;\t|":
-            header = [
-                _column(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            header = [_column(cell) for cell in cells]
             if set(required) <= set(header):
                 return number, delimiter, header
     raise ValueError(

@@ -4,7 +4,7 @@ import hashlib
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -73,9 +73,11 @@ def survey(files: Mapping[str, Sequence[str]]) -> Survey:
     return Survey("".join(map(chr, np.flatnonzero(seen))), hashes)
 
 
-def encode(files: Mapping[str, Sequence[str]], shares: Mapping[str, float], codec: Vocabulary, path: Path) -> Corpus:
-    """Write the tokens to `path`. A split without files takes its share from the training's end, and the test last."""
-    dtype, splits, written, unknown = np.min_scalar_type(len(codec.symbols) - 1), {}, 0, 0
+def write_tokens(files: Mapping[str, Sequence[str]], codec: Vocabulary, path: Path) -> Corpus:
+    """The tokens of each split's files, one after another."""
+    dtype = np.min_scalar_type(len(codec.symbols) - 1)
+    splits = {}
+    written = unknown = 0
     with path.open("wb") as out:
         for split, names in files.items():
             start = written
@@ -83,16 +85,37 @@ def encode(files: Mapping[str, Sequence[str]], shares: Mapping[str, float], code
                 tokens = codec.encode(piece)
                 out.write(tokens.astype(dtype).tobytes())
                 written += len(tokens)
-                unknown += 0 if codec.unknown is None else int((tokens == codec.unknown).sum())
+                if codec.unknown is not None:
+                    unknown += int((tokens == codec.unknown).sum())
             splits[split] = range(start, written)
+    return Corpus(path, dtype, splits, unknown)
+
+
+def encode(
+    files: Mapping[str, Sequence[str]],
+    shares: Mapping[str, float],
+    codec: Vocabulary,
+    path: Path,
+    validation_first: bool = False,
+) -> Corpus:
+    """Write the tokens to `path`. A split without files takes its share from the training's end, and the test last.
+
+    With `validation_first`, the validation takes its share from the training's start.
+    """
+    corpus = write_tokens(files, codec, path)
+    splits, written = dict(corpus.splits), sum(map(len, corpus.splits.values()))
     total = len(splits["training"])
     for split in ("test", "validation"):
-        if split not in files:
-            kept = len(splits["training"]) - round(shares[split] * total)
-            splits["training"], splits[split] = splits["training"][:kept], splits["training"][kept:]
+        if split in files:
+            continue
+        rest, size = splits["training"], round(shares[split] * total)
+        if split == "validation" and validation_first:
+            splits[split], splits["training"] = rest[:size], rest[size:]
+        else:
+            splits["training"], splits[split] = rest[: len(rest) - size], rest[len(rest) - size :]
     if empty := [split for split, span in splits.items() if not span]:
         raise ValueError(f"the text has {written:,} tokens, which leaves none for {empty[0]}")
-    return Corpus(path, dtype, dict(sorted(splits.items(), key=lambda item: item[1].start)), unknown)
+    return replace(corpus, splits=dict(sorted(splits.items(), key=lambda item: item[1].start)))
 
 
 def windows(span: range, length: int, most: int) -> list[range]:

@@ -71,6 +71,7 @@ def judge(text: str, answers: Mapping[str, str], finished: bool) -> str | None:
     return best
 
 
+@lru_cache(maxsize=4096)
 def _find(text: str, answer: str) -> tuple[int, bool]:
     """Where the answer ends if the text starts with it, or else 0; and whether more text could change that."""
     if as_number(answer) is None:

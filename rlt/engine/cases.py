@@ -121,9 +121,9 @@ def answer_tokens(cases: Sequence[Case], device: torch.device) -> Int[Tensor, "b
     return torch.tensor([case.tokens for case in cases], device=device)
 
 
-def at_position(values: Tensor, cases: Sequence[Case]) -> Tensor:
+def at_position(values: Tensor, cases: Sequence[Case], axis: int = 1) -> Tensor:
     """Logits or vectors where a batch's decision is read. Those without an axis of positions are that already."""
-    return values[:, cases[0].position] if values.ndim == 3 else values
+    return values.select(axis, cases[0].position) if values.ndim == axis + 2 else values
 
 
 def _shared_start(first: Sequence[int], second: Sequence[int]) -> int:

@@ -58,11 +58,15 @@ def decode(
 
 
 def best_tokens(logits: Logits) -> Tensor:
-    """`argmax` alone would turn NaN into an answer."""
     best = logits.max(-1)
-    if best.values.isnan().any():
-        raise ValueError("the model's logits hold NaN, so it has no answer; its weights may be damaged")
+    require_numbers(best.values)
     return best.indices
+
+
+def require_numbers(best_logits: Tensor) -> None:
+    """`argmax` alone would turn NaN into an answer."""
+    if best_logits.isnan().any():
+        raise ValueError("the model's logits hold NaN, so it has no answer; its weights may be damaged")
 
 
 def next_outputs(run: Rollout) -> Sequence[int | str]:

@@ -1,17 +1,43 @@
-"""Reach a model's activations through torch's hooks, for the length of one step."""
+"""Reach a model's activations through torch's hooks, and its attention through a torch mode."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from toolz import groupby
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from rlt import backend
 from rlt.engine.looped import Activation
 
 Visit = Callable[[str, int, Tensor], Tensor]  # from an activation's name, layer and value, to the value that goes on
+
+
+class AttentionCall(NamedTuple):
+    """The arguments of `scaled_dot_product_attention`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+
+class AttentionWatcher(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[AttentionCall] = []
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function is F.scaled_dot_product_attention:
+            self.calls.append(AttentionCall(*args, **(kwargs or {})))
+        return function(*args, **(kwargs or {}))
 
 
 @contextmanager

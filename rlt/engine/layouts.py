@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ class Layout:
         if ["batch"] not in self._groups:
             raise ValueError(f"the axes {self.axes!r} do not say where `batch` is")
 
-    @property
+    @cached_property
     def _groups(self) -> list[list[str]]:
         return [group.strip("()").split() for group in re.findall(r"\([^)]*\)|\w+", self.axes)]
 
@@ -39,6 +40,11 @@ class Layout:
     def rank(self) -> int:
         """How many of a tensor's axes are named."""
         return len(self._groups) - self._groups.index(["batch"])
+
+    @property
+    def is_by_token(self) -> bool:
+        """Whether it is one tensor, whose first axes are the batch and the positions."""
+        return self._groups[:2] == [["batch"], ["positions"]]
 
     def has(self, axis: str) -> bool:
         return any(axis in group for group in self._groups)
@@ -60,13 +66,11 @@ class Layout:
         nesting = [axis for group in groups[:batch] for axis in group]
         numbers = self._entries(nesting or ["tensors"], len(tensors), narrowing, name).tolist()
         narrowed = [(axis, group) for axis, group in enumerate(groups[batch:]) if narrowing.keys() & group]
-        return {
-            number: [
-                (axis, self._entries(group, tensors[number].shape[axis], narrowing, name).to(tensors[number].device))
-                for axis, group in narrowed
-            ]
-            for number in numbers
-        }
+
+        def along(tensor: Tensor, axis: int, group: list[str]) -> Tensor:
+            return self._entries(group, tensor.shape[axis], narrowing, name).to(tensor.device, non_blocking=True)
+
+        return {number: [(axis, along(tensors[number], axis, group)) for axis, group in narrowed] for number in numbers}
 
     def _entries(self, group: list[str], size: int, narrowing: Narrowing, name: str) -> Tensor:
         """Those that are meant along one axis, which may be several flattened into one."""

@@ -1,6 +1,7 @@
 """What the engine needs from a model. Every experiment is written against this, and none against a model."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -10,6 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from rlt import matmul
 from rlt.engine.layouts import Layout
 from rlt.engine.prompters import Prompter
 
@@ -109,6 +111,24 @@ class Looped:
     def answering(self, written: int) -> "Looped":
         """The model for inputs that end in so many tokens of its answer, if it treats those unlike the prompt's."""
         return self
+
+    def at_positions(self, positions: Int[Tensor, " batch"], length: int) -> "Looped":
+        """Optional, for speed: the model for rows of one token each, from these positions of prompts of this length.
+
+        Its `step` and `readout` must give each token its position, and attend without a mask. The engine supplies the
+        keys and values that each call of `scaled_dot_product_attention` lacks.
+        """
+        raise NotImplementedError
+
+    def fast_products(self) -> AbstractContextManager:
+        """Within it, products with large weights take the quickest library. Small models would only pay for it."""
+        gains = self._has_large_matrices and self.device.type == "cpu"
+        return matmul.FastProducts.where_sure() if gains else nullcontext()
+
+    @cached_property
+    def _has_large_matrices(self) -> bool:
+        """A loop over tokens does not count, as it has a fast path of its own."""
+        return self.over != "tokens" and any(map(matmul.is_large, self.module.parameters()))
 
     def offers(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Looped, method)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 
-from scipy.cluster.hierarchy import DisjointSet
+import scipy  # it imports `cluster` at its first use
 from toolz import groupby
 
 from rlt.engine.answers import plainest, same_answer
@@ -67,7 +67,7 @@ class Pair:
 
 def assign_groups(pairs: Sequence[Pair]) -> list[Pair]:
     """Pairs that share a prompt or a group get one group, named by its first prompt in alphabetical order."""
-    linked = DisjointSet(prompt for pair in pairs for prompt in (pair.recipient, pair.donor))
+    linked = scipy.cluster.hierarchy.DisjointSet(prompt for pair in pairs for prompt in (pair.recipient, pair.donor))
     first_of: dict[str, str] = {}
     for pair in pairs:
         linked.merge(pair.recipient, pair.donor)

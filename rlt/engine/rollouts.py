@@ -1,8 +1,8 @@
 """A batch's way through a loop, clean or under an arm. A state is computed when it is first asked for, and kept."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from rlt import backend
 from rlt.engine.arms import Noise, Site, Write
-from rlt.engine.hooks import visiting
+from rlt.engine.hooks import AttentionCall, AttentionWatcher, visiting
 from rlt.engine.layouts import take
 from rlt.engine.looped import BEFORE, Inputs, Logits, Looped, State
 from rlt.engine.writing import layout_of, picks_of, written
@@ -53,7 +54,7 @@ class Rollout:
             known = max(one for one in self._states if one < step)
             if self.model.offers("advance") and not self.activation_writes(known):
                 stop = min([step, *(one for one in self.writes if one > known)])
-                with self._evaluating():
+                with self.running():
                     self._enter(stop, self.model.advance(self._states[known], self.inputs, known, stop))
             else:
                 self._enter(known + 1, self._compute(known))
@@ -132,6 +133,17 @@ class Rollout:
             self._compute(step, names, found)
         return found
 
+    def attention_calls(self, step: int) -> list[AttentionCall]:
+        """Those of one step of a clean run. It runs that step, and keeps the result if that was not yet known."""
+        self.state(step)
+        with self.model.fast_products(), backend.plain(), AttentionWatcher() as watcher:
+            result = self._compute(step)
+        if step < self.steps:
+            self._states.setdefault(step + 1, result)
+        elif self._logits is None:
+            self._logits = result
+        return watcher.calls
+
     def _recorded(self, site: Site) -> Recording:
         if (site.name, site.step) not in self._recordings:
             self._recordings[site.name, site.step] = self.record([site.name], site.step)
@@ -152,9 +164,12 @@ class Rollout:
             return self.sources["recipient"]._is_training
         return any(module.training for module in self.model.module.modules())
 
-    def _evaluating(self) -> AbstractContextManager:
-        """Dropout would make an arm differ from the clean run by chance."""
-        return evaluation_mode(self.model.module) if self._is_training else nullcontext()
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """How every method of the model is called. Dropout would make an arm differ from the clean run by chance."""
+        mode = evaluation_mode(self.model.module) if self._is_training else nullcontext()
+        with mode, self.model.fast_products():
+            yield
 
     def activation_writes(self, step: int) -> list[Write]:
         return [write for write in self.writes.get(step, ()) if write.site.name in self.model.activations]
@@ -164,9 +179,9 @@ class Rollout:
     ) -> Any:
         """`compute()`, under the step's writes to activations, and with those in `names` kept in `found`."""
         # A source may run the same modules, so it is read before they are hooked.
-        waiting = {write: self._given(write) for write in self.activation_writes(step)}
+        waiting = {write: self.given(write) for write in self.activation_writes(step)}
         if not waiting and not names:
-            with self._evaluating():
+            with self.running():
                 return compute()
 
         def visit(name: str, layer: int, value: Tensor) -> Tensor:
@@ -178,7 +193,7 @@ class Rollout:
             return value
 
         wanted = [*names, *(write.site.name for write in waiting)]
-        with self._evaluating(), visiting({name: self.model.activations[name] for name in wanted}, visit):
+        with self.running(), visiting({name: self.model.activations[name] for name in wanted}, visit):
             result = compute()
         for write in waiting:
             raise ValueError(f"step {step} does not compute {write.site.name} in layer {write.site.layers[0]}")  # type: ignore[index]
@@ -189,7 +204,7 @@ class Rollout:
         for write in self.writes.get(step, ()):
             if (name := write.site.name) in self.model.channels:
                 leaves, tree = tree_flatten(getattr(state, name))
-                new = iter(self._written(tensors_in(leaves), write, self._given(write)))
+                new = iter(self._written(tensors_in(leaves), write, self.given(write)))
                 leaves = [next(new) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
                 state = state._replace(**{name: tree_unflatten(leaves, tree)})
         self._states[step] = state
@@ -202,7 +217,7 @@ class Rollout:
             tensor.slice_scatter(part, 0, rows.start, rows.stop) for tensor, part in zip(tensors, parts, strict=True)
         ]
 
-    def _given(self, write: Write) -> Sequence[Tensor] | None:
+    def given(self, write: Write) -> Sequence[Tensor] | None:
         """The source's tensors, or None for a source that follows from the site's own value."""
         source, site = write.source, write.site
         if isinstance(source, Noise) or write.operation == "scale":

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from rlt.causal.gate import gate_failure
 from rlt.causal.outcomes import intervention_table
 from rlt.causal.rates import in_words, rate_among, rate_table
-from rlt.engine.cases import SIDES, Case, rollout
+from rlt.engine.cases import SIDES, Case, Side, rollout
 from rlt.engine.decoding import Runner, decode
 from rlt.engine.looped import Logits, Looped
 from rlt.engine.pairs import Pair
@@ -90,11 +91,14 @@ def _batch(bench: Bench, cases: list[Case]) -> Trials:
     controls = [] if middle < 0 else list(CLAIMS) if cases[0].aligned and possible else ["identity"]
 
     def prepare(batch: list[Case]) -> Runner[str]:
-        clean: dict[str, Rollout] = {side: rollout(model, batch, side) for side in SIDES}
+        @cache
+        def clean(side: Side, rows: tuple[int, ...]) -> Rollout:
+            """After the first token the sides write different answers, and so need different rows."""
+            return rollout(model, [batch[row] for row in rows], side)
 
         def run(arm: str, rows: list[int]) -> Rollout:
-            recipient, donor = (clean[side].rows(rows) for side in SIDES)
-            if arm in clean:
+            recipient, donor = (clean(side, tuple(rows)) for side in SIDES)
+            if arm in SIDES:
                 return recipient if arm == "recipient" else donor
             changed = run_arm(recipient, control(model, arm, readings[middle]), donor=donor)
             source, where = changed.sources[CLAIMS[arm][0]], f"{bench.name} at {bench.labels[middle]}"
@@ -146,7 +150,7 @@ def accuracy(pairs: list[Row]) -> Row:
 
 
 def failures(trials: list[Row], gate: float) -> dict[str, str]:
-    """The finding for each model that fails the capability gate."""
+    """The finding for each model that falls short of the required accuracy."""
     by_model = group(select(trials, kind="pair", split="test"), ["model"])
     found = {
         key["model"]: gate_failure(key["model"], accuracy(rows), gate, "its test prompts") for key, rows in by_model
@@ -162,7 +166,7 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
         uneven = {row["pair"] for row in select(unaligned, split="test", **key)}
         left_out = uneven - {row["pair"] for row in rows}
         counts[key["model"]] = {"pairs": len(rows), "jointly_correct": joint["count"], "unequal_length": len(uneven)}
-        sentences.append(f"The model {key['model']} answers both prompts of {in_words(joint)} test pairs.")
+        sentences.append(f"The model \u201c{key['model']}\u201d solves both prompts of {in_words(joint)} test pairs.")
         if uneven - left_out:
             sentences.append(
                 f"{len(uneven - left_out)} of the pairs have prompts of unequal length, and take part only where a "
@@ -177,4 +181,6 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
         "pairs": without_kind(pairs, "pair"),
         "unequal_length": without_kind(unaligned, "unaligned"),
     }
-    return Section("Pairs", " ".join(sentences), tables={name: rows for name, rows in tables.items() if rows}), counts
+    return Section(
+        "The pairs", " ".join(sentences), tables={name: rows for name, rows in tables.items() if rows}
+    ), counts

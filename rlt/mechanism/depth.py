@@ -14,16 +14,17 @@ from rlt.engine.cases import Case, answer_tokens, at_decision, at_position, roll
 from rlt.engine.decoding import Runner, decode
 from rlt.engine.rollouts import Rollout, tensors_in
 from rlt.mechanism.bench import Bench, Trials, ranks
+from rlt.reporting.sheet import Sheet
 from rlt.runs import figures
 from rlt.runs.files import Row
-from rlt.runs.results import Section, group, select
+from rlt.runs.results import Section, group, percent, select
 from rlt.runs.trials import PairId, Trial
 from rlt.seeding import derive
 
 PANELS = [  # label, column, and the column of its noise floor
     ("accuracy", "rate", None),
     ("median rank of the answer", "median_rank", "median_redrawn_rank"),
-    ("KL to the final output (nats)", "kl", "kl_floor"),
+    ("KL divergence from the final output (nats)", "kl", "kl_floor"),
     ("relative change of the state", "state_change", "state_floor"),
 ]
 
@@ -157,29 +158,18 @@ def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     table = _table(trials, axis)
     rows = select(table, subset="all")
     stops, is_random = [row[axis] for row in rows], "draw_min" in rows[0]
-    with figures.canvas(4, (4.2, 2.7), columns=2) as (figure, axes):
-        for one, (label, measured, floor) in zip(axes, PANELS, strict=True):
-            one.plot(stops, [row[measured] for row in rows], marker="o", markersize=3.5, label="measured")
-            if floor and is_random:
-                between = "another initial state" if "rank" in floor else "between initial states"
-                one.plot(stops, [row[floor] for row in rows], "--", label=between)
-                one.legend()
-            one.set(xlabel="tokens from the prompt's end" if plan["over"] == "tokens" else axis, ylabel=label)
-            one.locator_params("x", integer=True)
-        if is_random:
-            axes[0].fill_between(stops, [row["draw_min"] for row in rows], [row["draw_max"] for row in rows], alpha=0.3)
-        axes[0].set_ylim(-0.03, 1.03)
+    figure = _figure(rows, stops, "tokens from the prompt's end" if plan["over"] == "tokens" else f"{axis} run")
     early, late = (f"after {stop} of {stops[-1]} {axis}" for stop in (stops[0], stops[-1]))
     if plan["over"] == "tokens":
         early, late = f"{-stops[0]} tokens before their end", "at their end"
     text = (
-        f"Accuracy on the recipient prompts is {in_words(rows[0])} {early}, and {in_words(rows[-1])} {late}. Rank, "
-        "KL and state change are read at the first token that tells a pair's answers apart."
+        f"Accuracy on the recipient prompts is {in_words(rows[0])} {early}, and {in_words(rows[-1])} {late}.\nThe "
+        "rank, the KL divergence and the state's change are read at the first token that tells a pair's answers apart."
     )
     if is_random:
         text += (
-            " The band spans the initial states. Dashed lines are the noise floor: an effect below them is no larger "
-            "than that of drawing the initial state again."
+            " The band spans the initial states. The dashed rank is that from another initial state. The other dashed "
+            "lines are the noise floor: a change below them is no larger than that of drawing the initial state again."
         )
     if is_random and plan["dtype"] == "bfloat16":
         text += (
@@ -188,4 +178,41 @@ def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
         )
     summary = {"accuracy": rows[-1]["rate"]}
     summary |= {f"accuracy_at_one_{plan['step_name']}": row["rate"] for row in rows if row[axis] == 1}
-    return Section("Depth", text, {"depth": figure}, {"depth": table}), summary
+    answer = (
+        f"The model solves {percent(rows[0]['rate'])} of the prompts {early}, and {percent(rows[-1]['rate'])} {late}."
+    )
+    enough = _enough_steps(rows, axis)
+    if plan["over"] != "tokens" and stops[0] < enough < stops[-1]:
+        answer += f" From {enough} {axis} on, it solves at least as many as at the end."
+    steps = "How many steps of the loop ran before the answer was read."
+    terms = {axis: "Where the prompt was cut off: 0 is its end." if plan["over"] == "tokens" else steps}
+    return Section("Stopping the loop early", text, {"depth": figure}, {"depth": table}, answer, terms), summary
+
+
+def _enough_steps(rows: list[Row], axis: str) -> int:
+    """The first stop from which on the accuracy is never below the final one."""
+    enough = rows[-1]
+    for row in reversed(rows):
+        if row["count"] < rows[-1]["count"]:
+            break
+        enough = row
+    return enough[axis]
+
+
+def _figure(rows: list[Row], stops: list[int], xlabel: str) -> Sheet:
+    is_random = "draw_min" in rows[0]
+    with figures.canvas(4, (2.8, 1.8), columns=2) as (figure, panels):
+        for axes, (label, measured, floor) in zip(panels, PANELS, strict=True):
+            axes.plot(stops, [row[measured] for row in rows], marker="o", markersize=3.5, label="measured")
+            if floor and is_random:
+                axes.plot(stops, [row[floor] for row in rows], "--", label="with another initial state")
+            axes.set(xlabel=xlabel, ylabel=label)
+            axes.locator_params("x", integer=True, nbins=4)
+            axes.locator_params("y", nbins=3)
+        if is_random:
+            least, most = [row["draw_min"] for row in rows], [row["draw_max"] for row in rows]
+            panels[0].fill_between(stops, least, most, alpha=0.3)
+            figures.add_legend(figure)
+        panels[0].set_ylim(-0.04, 1.04)
+        figures.as_shares(panels[0].yaxis, 3)
+    return figure

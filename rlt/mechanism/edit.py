@@ -6,7 +6,7 @@ moves h just as far. The site and the strength are chosen on validation pairs. A
 first token that tells the two answers apart.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,14 +22,26 @@ from rlt.causal.rates import in_words
 from rlt.engine.arms import Write
 from rlt.engine.cases import Case, answer_tokens, at_position, in_split, rollout
 from rlt.engine.decoding import best_tokens
-from rlt.engine.rollouts import run_arm
+from rlt.engine.sweeps import Sweep
 from rlt.mechanism.bench import OUTCOMES, Bench, Trials, output_site, shown_subset
 from rlt.mechanism.jacobians import Jacobians
 from rlt.mechanism.settings import LensSettings
+from rlt.reporting.glossary import words
+from rlt.reporting.parts import PairText, TrialGroup
+from rlt.reporting.sites import site_in_words
 from rlt.runs import figures
 from rlt.runs.files import Row
-from rlt.runs.results import Section, group, select
+from rlt.runs.results import Section, group, percent, select
 from rlt.runs.trials import PairId, Trial
+
+LABELS = {"add": "add the donor's direction", "remove": "remove the recipient's direction"}
+METHOD = (
+    "If the model uses a direction, then adding the donor's should bring out the donor's token, and removing the "
+    "recipient's should lose the recipient's, more often than a random move does. Each edit has the site and strength "
+    "that worked best on the validation pairs, or of equals the earliest and weakest. Success at a site near the "
+    "output does not show that earlier steps use the direction."
+)
+WANTED = {"add": "donor", "add_random": "donor"}  # the outcome that an arm's rate counts, unless it is the recipient's
 
 
 class Edit(NamedTuple):
@@ -93,8 +105,9 @@ def displacement(
 
 
 def _batch(bench: Bench, cases: list[Case], jacobians: Jacobians, edits: list[Edit]) -> Trials:
-    model, trials = bench.model, []
+    model, arms = bench.model, []
     clean, tokens = rollout(model, cases, "recipient"), answer_tokens(cases, model.device)
+    sweep = Sweep(clean, bench.batch_size)
     final = at_position(clean.final_output(), cases)
     rows = torch.stack([model.token_directions(column, final) for column in tokens.unbind(1)], 1).float()
     for edit in edits:
@@ -104,30 +117,40 @@ def _batch(bench: Bench, cases: list[Case], jacobians: Jacobians, edits: list[Ed
         if edit.arm.endswith("_random"):
             move = matched_noise(move, clean.seeds, 0, edit.arm)
         site = output_site(model, steps, cases)
-        edited = run_arm(clean, [Write(site, move[:, None] if site.positions else move, "add")])
-        answers = best_tokens(at_position(edited.logits(), cases)).tolist()
-        trials += [
-            Edited(case.id, *edit, case.pair.split, bench.labels[edit.step], outcome(answer, *case.tokens))
-            for case, answer in zip(cases, answers, strict=True)
-        ]
-    return trials
+        arms.append([Write(site, move[:, None] if site.positions else move, "add")])
+    answers = sweep.scores(arms, lambda logits: best_tokens(at_position(logits, cases, axis=2))).tolist()
+    return [
+        Edited(case.id, *edit, case.pair.split, bench.labels[edit.step], outcome(answer, *case.tokens))
+        for edit, by_case in zip(edits, answers, strict=True)
+        for case, answer in zip(cases, by_case, strict=True)
+    ]
 
 
-def section(trials: list[Row]) -> Section:
+def section(trials: list[Row], texts: Mapping[int | str, PairText], step_name: str) -> Section:
     test, validation = (select(trials, kind="edit", split=split) for split in ("test", "validation"))
     by = ["model", "arm", "site", "step", "strength"]
     table, shown, sentences = intervention_table(test, by, OUTCOMES), [], []
+    places = {row["site"]: site_in_words(row["site"], step_name) for row in table}
+    answers, groups = [], []
     for key, rows in group(test, ["model"]):
         subset, pairs = shown_subset(rows)
         ours = select(table, subset=subset, **key)
         shown += [row | {"model": row["model"].rpartition("/")[2]} for row in ours]  # a hub id overflows its panel
         cell = {(row["arm"], row["outcome"]): row for row in ours}
         add, remove = cell["add", "donor"], cell["remove", "recipient"]
+        answers.append(
+            f"Adding the direction in which the lens reads the donor's answer makes the model give it in "
+            f"{percent(add['rate'])} of the pairs, against {percent(cell['add_random', 'donor']['rate'])} for a random "
+            f"direction. That is at {places[add['site']]}."
+        )
+        for edit, members in group(rows, ["arm", "site"]):
+            step, wanted = f"{places[edit['site']]} of {key['model']}", WANTED.get(edit["arm"], "recipient")
+            groups.append(TrialGroup(edit["arm"], step, wanted, members, texts))
         sentences.append(
-            f"In {key['model']}, over {pairs}, adding the donor's direction at {add['site']} (strength "
-            f"{add['strength']:g}) gives the donor's token in {in_words(add)}, and a random direction in "
+            f"In \u201c{key['model']}\u201d, over {pairs}, adding the donor's direction at {places[add['site']]} "
+            f"(strength {add['strength']:g}) gives the donor's token in {in_words(add)}, and a random direction in "
             f"{in_words(cell['add_random', 'donor'])}. Removing the recipient's direction at "
-            f"{remove['site']} keeps its token in {in_words(remove)}, and a random move as large in "
+            f"{places[remove['site']]} keeps its token in {in_words(remove)}, and a random move as large in "
             f"{in_words(cell['remove_random', 'recipient'])}."
         )
     tables = {
@@ -136,7 +159,7 @@ def section(trials: list[Row]) -> Section:
         + difference_table(test, ["model"], [("remove", "remove_random")], "recipient"),
         "edit_validation": intervention_table(validation, by, OUTCOMES),
     }
-    text = " ".join([*sentences, "Sites and strengths were chosen on the validation pairs."])
-    return Section(
-        "Editing along the Jacobian lens", text, {"edits": figures.outcome_bars(shown, panel="model")}, tables
-    )
+    text = f"{' '.join(sentences)}\n{METHOD}"
+    bars = [row | {"edit": LABELS.get(row["arm"], words(row["arm"]))} for row in shown]
+    drawn = {"edits": figures.outcome_bars(bars, "edit", panel="model")}
+    return Section("Editing along the Jacobian lens", text, drawn, tables, answers[0], trials=groups)

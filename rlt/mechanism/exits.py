@@ -15,6 +15,8 @@ from rlt.runs.files import Row
 from rlt.runs.results import Section, select
 from rlt.runs.trials import PairId, Trial
 
+EVENTS = {"exits": "the model would stop", "settles": "its answer settles"}
+
 
 @dataclass(frozen=True)
 class Exit(Trial):
@@ -49,7 +51,7 @@ def _rate_at(trials: list[Row], event: str, step: int) -> Row:
 
 def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     rows, unit = select(trials, kind="exit"), plan["step_name"]
-    table = [
+    table: list[Row] = [
         {f"{unit}s": step, "event": event, "mean_exit_chance": fmean(row["chances"][step - 1] for row in rows)}
         | _rate_at(rows, event, step)
         for step in range(1, len(rows[0]["chances"]) + 1)
@@ -58,11 +60,15 @@ def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     exits, settles = (fmean(row[event] for row in rows) for event in ("exits", "settles"))
     in_time = rate_among(rows, lambda row: row["exits"] >= row["settles"])
     text = (
-        f"On average the model's exit gate stops it after {exits:.2f} {unit}s, and its answer settles after "
-        f"{settles:.2f}. The answer has settled by the exit in {in_words(in_time)} of recipient prompts. The exit is "
-        "the first step by which the gate's chances of stopping add up to one half. An answer settles at the first "
-        "step from which on its best token is the final one."
+        f"The answer has settled by the exit in {in_words(in_time)} of recipient prompts.\nThe exit is "
+        "the first step by which the model's own chances of stopping add up to one half. An answer settles at the "
+        "first step from which on its best token is the final one."
     )
-    figure = figures.lines(table, f"{unit}s", series="event", ylabel="share of prompts")
+    answer = f"On average the model would stop after {exits:.2f} {unit}s, and its answer settles after {settles:.2f}."
+    curves = [row | {"event": EVENTS[row["event"]]} for row in table]
+    figure = figures.lines(curves, f"{unit}s", series="event", xlabel=f"{unit}s run", ylabel="share of prompts")
     summary = {"mean_exit_step": exits, "mean_settling_step": settles, "settled_by_exit_rate": in_time["rate"]}
-    return Section("The exit gate", text, {"exit_gate": figure}, {"exit_gate": table}), summary
+    terms = {f"{unit}s": "How many steps of the loop had run."}
+    return Section(
+        "When the model would stop", text, {"exit_gate": figure}, {"exit_gate": table}, answer, terms
+    ), summary

@@ -6,10 +6,9 @@ The map is measured on test pairs. The layer and the heads that a finding names 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from matplotlib.figure import Figure
-from toolz import groupby
 
 from rlt.causal.rates import in_words
 from rlt.engine.attention import attention_weights
@@ -17,6 +16,8 @@ from rlt.engine.cases import Case, in_split, rollout
 from rlt.engine.looped import Looped
 from rlt.mechanism.bench import Bench, Trials, shown_subset
 from rlt.mechanism.patch import RECOVERY, Effect, Patcher, layers_of, recovery_table
+from rlt.reporting.sheet import Sheet
+from rlt.reporting.sites import renumbered, site_in_words
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, group, percent, select
@@ -97,15 +98,14 @@ def _ranked(trials: list[Row], by: str) -> list[Row]:
 
 
 def _batch(bench: Bench, cases: list[Case], purpose: str, cells: list[tuple[str, Heads]]) -> Trials:
-    patcher, trials = Patcher(bench, cases), []
+    patcher = Patcher(bench.model, cases, bench.batch_size)
     layers = layers_of(patcher.recipient, with_heads(bench.model))
-    for label, in_layer in groupby(lambda cell: cell[0], cells).items():
-        patches = [[replace(site, heads=heads) for site in layers[label]] for _, heads in in_layer]
-        for (_, heads), effects in zip(in_layer, patcher.effects(patches), strict=True):
-            trials += [
-                HeadPatch(case.id, purpose, label, _named(heads), one) for case, one in zip(cases, effects, strict=True)
-            ]
-    return trials
+    patches = [[replace(site, heads=heads) for site in layers[label]] for label, heads in cells]
+    return [
+        HeadPatch(case.id, purpose, label, _named(heads), effect)
+        for (label, heads), effects in zip(cells, patcher.effects(patches), strict=True)
+        for case, effect in zip(cases, effects, strict=True)
+    ]
 
 
 def _attention(model: Looped, cases: Sequence[Case], layer: str) -> Trials:
@@ -129,7 +129,7 @@ def _attention(model: Looped, cases: Sequence[Case], layer: str) -> Trials:
     return [Attention(layer, head, queries, keys, one) for head, one in enumerate(weights.tolist())]
 
 
-def section(trials: list[Row]) -> tuple[Section, Row]:
+def section(trials: list[Row], step_name: str) -> tuple[Section, Row]:
     patches, by = select(trials, kind="head"), ["model", "site", "heads"]
     subset, pairs = shown_subset(select(patches, purpose="map"))
     tested = [row for row in patches if row["purpose"] in ("chosen", "rest")]
@@ -138,39 +138,55 @@ def section(trials: list[Row]) -> tuple[Section, Row]:
         "chosen_heads": recovery_table(tested, ["purpose", *by]),
         "head_validation": recovery_table(select(patches, purpose="validation"), by),
     }
-    shown = [row | {"head": row["heads"]} for row in select(tables["heads"], subset=subset)]
-    drawn = {"heads": figures.heat_map(shown, "site", "head", "recovery", "model")}
-    sentences, circuits = [], {}
+    places = {row["site"]: site_in_words(row["site"], step_name) for row in tables["heads"]}
+    shown = [
+        row | {"head": row["heads"], "site": places[row["site"]]} for row in select(tables["heads"], subset=subset)
+    ]
+    drawn = {"heads": figures.heat_map(shown, "head", "site", "recovery", "model", axis_labels={"site": "layer"})}
+    sentences, answers, circuits = [], [], {}
     for key, rows in group(select(tables["chosen_heads"], subset=subset), ["model"]):
         chosen, *rest = rows
         circuits[key["model"]] = {"site": chosen["site"], "heads": [int(head) for head in chosen["heads"].split(",")]}
         others = "".join(f" That layer's other heads ({row['heads']}) give it in {in_words(row)}." for row in rest)
+        answers.append(
+            f"Given only {'heads' if ',' in chosen['heads'] else 'head'} {chosen['heads']} of "
+            f"{places[chosen['site']]} from its run on another prompt, the model gives that prompt's answer in "
+            f"{percent(chosen['rate'])} of the pairs."
+        )
         sentences.append(
-            f"In {key['model']}, the heads chosen are {chosen['heads']} of {chosen['site']}. Taken from "
-            f"the donor, they give its token in {in_words(chosen)} of {pairs}, and recover "
+            f"In the model “{key['model']}”, the heads chosen are {chosen['heads']} of "
+            f"{renumbered(chosen['site'], step_name)}. "
+            f"Taken from the donor, they give its token in {in_words(chosen)} of {pairs}, and recover "
             f"{percent(chosen['recovery'])}.{others}"
         )
     sentences.append(
-        f"On validation pairs that layer recovered most, and these are its best heads up to {percent(ENOUGH)} of that."
+        f"Validation pairs chose the layer, and as many of its best heads as reach {ENOUGH:.0%} of its recovery."
         if circuits
         else "No heads are named, since there are no validation pairs to choose them on."
     )
-    sentences.append(f"The map by head is over {pairs}. {RECOVERY}")
+    method = f"The map by head is over {pairs}. {RECOVERY}"
+    if select(trials, kind="attention"):
+        method += " The maps of attention show which tokens each head of one layer reads, on one test prompt."
     for number, (_, rows) in enumerate(group(select(trials, kind="attention"), ["model"])):
-        drawn["attention" if number == 0 else "control_attention"] = _attention_figure(rows)
-    section = Section(
-        "Patching heads", " ".join(sentences), drawn, {name: rows for name, rows in tables.items() if rows}
-    )
-    return section, {"heads": circuits}
+        drawn["attention" if number == 0 else "control_attention"] = _attention_figure(rows, places[rows[0]["site"]])
+    answer = answers[0] if answers else "Each attention head was patched, but this run cannot choose among them."
+    tables = {name: rows for name, rows in tables.items() if rows}
+    return Section("Patching heads", f"{' '.join(sentences)}\n{method}", drawn, tables, answer), {"heads": circuits}
 
 
-def _attention_figure(rows: list[Row]) -> Figure:
-    side = 1.6 + 0.11 * len(rows[0]["keys"])
-    with figures.canvas(len(rows), (side + 0.4, side), columns=2 if len(rows) <= 4 else 4) as (figure, panels):
-        for axes, row in zip(panels, rows, strict=True):
-            image = axes.imshow(row["weights"], cmap="viridis", vmin=0, vmax=1, aspect="auto")
-            axes.set_xticks(range(len(row["keys"])), [repr(key)[1:-1] for key in row["keys"]], rotation=90, fontsize=7)
-            axes.set_yticks(range(len(row["queries"])), [repr(query)[1:-1] for query in row["queries"]], fontsize=7)
-            axes.set(title=f"{row['site']}, head {row['head']}", xlabel="token attended to", ylabel="token attending")
-        figure.colorbar(image, ax=panels, label="attention weight")
+def _attention_figure(rows: list[Row], place: str) -> Sheet:
+    """The heads read one prompt, so only the panels at the left and at the bottom name its tokens."""
+    keys, queries = ([repr(token)[1:-1] for token in rows[0][part]] for part in ("keys", "queries"))
+    size = max(1.6, 0.125 * len(keys)), max(1.6, 0.125 * len(queries))
+    with figures.canvas(len(rows), size, columns=2 if len(rows) <= 4 else 4) as (figure, panels):
+        for index, (axes, row) in enumerate(zip(panels, rows, strict=True)):
+            figures.paint_grid(axes, np.array(row["weights"]))
+            axes.set(title=f"{place}, head {row['head']}", xticks=[], yticks=[])
+            if index + figure.columns >= len(rows):
+                axes.set_xticks(range(len(keys)), keys, rotation=90, fontsize=7)
+                axes.set_xlabel("token attended to")
+            if index % figure.columns == 0:
+                axes.set_yticks(range(len(queries)), queries, fontsize=7)
+                axes.set_ylabel("token attending")
+        figures.add_scale(figure, "attention weight")
     return figure

@@ -12,6 +12,7 @@ from rlt import backend
 from rlt.checkpoint import Checkpoint
 from rlt.mechanism.programs.interchange import MEAN_PROGRAMS, ControlSwap, Swap, SweptSwap, choose_arms, interchange
 from rlt.mechanism.programs.intervention_report import analyse
+from rlt.mechanism.programs.pair_texts import texts_of
 from rlt.mechanism.programs.pairs import Pairs, draw_pairs, held_out_pairs, require_site
 from rlt.mechanism.programs.subject import (
     experiment,
@@ -58,9 +59,10 @@ class ArmUsed(Trial):
 
 def intervene(settings: InterveneSettings, own: Checkpoint | None = None) -> Results:
     subject = open_subject(settings, own)
+    subject.task.require_one_answer()
     model, lengths, seed = subject.looped(), lengths_for(subject, settings.lengths, (8, 16, 32)), settings.seed
     arms, main = choose_arms(model, settings.arms, settings.extra_arms), lengths[(len(lengths) - 1) // 2]
-    steps = range(1, main, math.ceil(main / SWEEP_STEPS)) if settings.sweep else range(0)
+    steps = range(subject.task.first_site, main, math.ceil(main / SWEEP_STEPS)) if settings.sweep else range(0)
     _require_room(model, settings, lengths, main, len(steps), len(arms) + len(model.channels))
 
     def pairs(length: int, step: int | None = None, count: int = settings.pairs) -> Pairs:
@@ -92,6 +94,7 @@ def intervene(settings: InterveneSettings, own: Checkpoint | None = None) -> Res
         trials: list[Trial | Row] = []
         for record, one, wanted in tqdm(plan, "swapping", disable=None, leave=False):
             trials += run.stage(f"{record.kind}-{one.length}-{one.step}", partial(stage, record, one, wanted))
+        trials += [texts_of(one, record is SweptSwap) for record, one, _ in plan if record is not ControlSwap]
         trials.append(Lag(model.lag(drawn[main].step)))
         return trials + [ArmUsed(name, **arm.model_dump(mode="json")) for name, arm in arms.items()]
 

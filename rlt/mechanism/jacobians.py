@@ -2,12 +2,12 @@
 
 Where states have positions, it is summed over the target's and averaged over the source's, leaving out each prompt's
 first `skip`. It is averaged over calibration prompts. The cost is one backward pass through a batch of prompts for
-each dimension of the width, for all sites at once.
+each dimension of the width, for all sites at once. A small batch is copied, so that one pass serves several dimensions.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from jaxtyping import Float
@@ -15,13 +15,15 @@ from toolz import concat, groupby
 from torch import Tensor
 from tqdm import tqdm
 
-from rlt.causal.lenses import LensFit, disagreement, summed_jacobians
+from rlt.causal.lenses import LensFit, disagreement, summed_by_copies, summed_jacobians
 from rlt.engine.arms import Noise, Site, Write
 from rlt.engine.cases import Case, rollout
+from rlt.engine.looped import Looped
 from rlt.engine.rollouts import Rollout, run_arm
 from rlt.mechanism.bench import Bench
 from rlt.mechanism.settings import LensSettings
 from rlt.runs.trials import Trial
+from rlt.runs.weights import frozen
 
 Jacobians = Float[Tensor, "sites target width"]
 Prompt = tuple[Sequence[int], int]  # tokens and seed
@@ -31,6 +33,9 @@ FINITE_STEPS = (1e-1, 1e-2, 1e-3)  # shares of a vector's length: large ones mee
 SLOPE_TOLERANCE = 0.05
 SLOT_ROWS = 384  # prompts times rows of a Jacobian, in one backward pass through slots
 BATCH_DIMENSIONS = 4096  # prompts in a batch times width: bounds the activations kept for the backward passes
+COPIED_NUMBERS = 2**17  # tokens times width, up to which a batch is copied
+DIMENSIONS_A_COPY = 16  # at least, since each copy costs a forward pass
+EFFICIENT_TOKENS = 96  # in a pass; where copies of one prompt reach so many, padding would only add work
 
 
 @dataclass(frozen=True)
@@ -115,28 +120,42 @@ def summed(bench: Bench, prompts: Sequence[Prompt], skip: int, label: str = "") 
     model = bench.model
     assert model.output
     by_position = model.channels[model.output].has("positions")
-    may_pad = by_position and model.causal and model.over == "depth"
-    if may_pad and model.offers("coda"):  # one that gives only its last position would be read at the padding
-        with torch.no_grad():
-            may_pad = (
-                Rollout(model, torch.tensor([prompts[0][0]], device=model.device)).stopped(0).final_output().ndim == 3
-            )
+    shortest = min(len(tokens) for tokens, _ in prompts)
+    with torch.no_grad():
+        unlooped = Rollout(model, torch.tensor([prompts[0][0]], device=model.device)).stopped(0)
+        width = unlooped.output(0).shape[-1]
+        may_pad = by_position and model.causal and model.over == "depth"
+        may_pad = may_pad and shortest * _copies(model, shortest, width) < EFFICIENT_TOKENS
+        if may_pad and model.offers("coda"):  # one that gives only its last position would be read at the padding
+            may_pad = unlooped.final_output().ndim == 3
     parts = groupby(lambda prompt: may_pad or len(prompt[0]), prompts).values()
-    return reduce(torch.add, (_summed_in_one_pass(bench, part, skip * by_position, label) for part in parts))
+    with frozen(model.module):
+        return reduce(torch.add, (_summed_in_one_pass(bench, part, skip * by_position, width, label) for part in parts))
 
 
-def _summed_in_one_pass(bench: Bench, prompts: Sequence[Prompt], skip: int, label: str) -> Jacobians:
+def _copies(model: Looped, tokens: int, width: int) -> int:
+    """Of a batch that has so many tokens in all."""
+    if model.over != "depth":
+        return 1
+    return max(1, min(COPIED_NUMBERS // (tokens * width), width // DIMENSIONS_A_COPY))
+
+
+def _summed_in_one_pass(bench: Bench, prompts: Sequence[Prompt], skip: int, width: int, label: str) -> Jacobians:
     model, device = bench.model, bench.model.device
     assert model.output
+    count = len(prompts)
+    copies = _copies(model, count * max(len(tokens) for tokens, _ in prompts), width)
+    prompts = list(prompts) * copies
     lengths = [len(tokens) for tokens, _ in prompts]
     if min(lengths) <= skip:
         raise ValueError(f"lens.skip={skip} leaves nothing of a calibration prompt of {min(lengths)} tokens")
     ids = torch.tensor([[*tokens, *[0] * (max(lengths) - len(tokens))] for tokens, _ in prompts], device=device)
     clean = Rollout(model, ids, [seed for _, seed in prompts])
     writable = [steps for steps in bench.readings(clean) if steps in clean.channel_steps]
-    first = clean.output(bench.readings(clean)[0])
+    with torch.no_grad():
+        first = clean.output(bench.readings(clean)[0])
     # A zero vector spread evenly over a site's positions: its gradient is the mean over source positions.
-    nudges = [torch.zeros(len(prompts), first.shape[-1], device=device, requires_grad=True) for _ in writable]
+    nudges = [torch.zeros(len(prompts), width, device=device, requires_grad=True) for _ in writable]
     spread: list[Tensor] = nudges
     if first.ndim == 3:
         positions = torch.arange(first.shape[1], device=device)
@@ -147,10 +166,14 @@ def _summed_in_one_pass(bench: Bench, prompts: Sequence[Prompt], skip: int, labe
     target = run_arm(clean, writes).final_output().float()
     if target.ndim == 3:
         target = (target * counted).sum(1) if first.ndim == 3 else target[:, -1]
-    # A slot has one position, which is too little work for a backward pass of its own.
-    at_once = max(1, SLOT_ROWS // len(prompts)) if model.over == "slots" else 1
+    if model.over == "slots":  # a slot has one position, which is too little work for a backward pass of its own
+        at_once = max(1, SLOT_ROWS // count)
+        rows_of = partial(summed_jacobians, sources=nudges, at_once=at_once > 1)
+    else:
+        at_once = copies
+        rows_of = partial(summed_by_copies, sources=nudges, copies=copies)
     parts = tqdm(target.split(at_once, dim=1), desc=label, unit="pass", delay=2, mininterval=1)
-    found = [torch.cat([summed_jacobians(part, nudges, at_once > 1).cpu() for part in parts], 1)] if nudges else []
+    found = [torch.cat([rows_of(part).cpu() for part in parts], 1)] if nudges else []
     # A loop over tokens unembeds its last state as it is.
-    identity = len(prompts) * torch.eye(target.shape[1]).expand(len(bench.labels) - len(writable), -1, -1)
+    identity = count * torch.eye(target.shape[1]).expand(len(bench.labels) - len(writable), -1, -1)
     return torch.cat([*found, identity] if len(identity) else found)

@@ -10,11 +10,24 @@ from rlt.engine.rollouts import Rollout
 from rlt.mechanism import lens
 from rlt.mechanism.bench import Bench, Trials
 from rlt.mechanism.jacobians import Jacobians
+from rlt.mechanism.steps import reading_in_words
+from rlt.reporting import glossary
+from rlt.reporting.opening import setting_of
+from rlt.reporting.parts import Grid, Opening
+from rlt.reporting.sites import site_in_words
 from rlt.runs.files import Row
-from rlt.runs.results import Section, group, select, without_kind
+from rlt.runs.results import Report, Section, group, select, without_kind
 from rlt.runs.trials import Trial
 
 ANSWER_TOKENS = 16
+METHOD = (
+    "A lens turns the model's state after a step into a probability for each token, without running the later steps."
+)
+TERMS = {
+    "rank": "The token's place among all tokens; 1 is the likeliest.",
+    "token": "A token that the model might write next.",
+    "probability": "The probability that the lens gives it.",
+}
 
 
 @dataclass(frozen=True)
@@ -38,11 +51,12 @@ def measure(bench: Bench, prompt: str, top: int, seed: int, jacobians: Jacobians
     model = bench.model
     run = Rollout(model, torch.tensor([model.prompter.prompt(prompt)], device=model.device), [seed])
     trials: list[Trial] = [Look(prompt, _answer(model, run))]
+    by_lens = lens.read(run, bench.readings(run), -1, jacobians)
     for step, (label, steps) in enumerate(zip(bench.labels, bench.readings(run), strict=True)):
         if model.over == "tokens":
             label = f"{label}: {model.prompter.spell(int(run.inputs[0, steps - 1]))}"
-        for name, logits in lens.read(run, steps, -1, None if jacobians is None else jacobians[step]).items():
-            best = logits[0].float().softmax(-1).topk(min(top, logits.shape[1]))
+        for name, logits in by_lens.items():
+            best = logits[step, 0].float().softmax(-1).topk(min(top, logits.shape[-1]))
             for rank, (token, share) in enumerate(zip(best.indices.tolist(), best.values.tolist(), strict=True), 1):
                 text = model.prompter.decode([token]) or model.prompter.spell(token)
                 trials.append(TopToken(label, name, rank, text, share))
@@ -67,18 +81,39 @@ def _answer(model: Looped, run: Rollout) -> str:
     return prompter.decode(tokens)
 
 
-def section(trials: list[Row]) -> tuple[Section, Row]:
+def report(trials: list[Row], plan: Row, summary: Row, noise: list[str]) -> Report:
     (look,), tokens = select(trials, kind="look"), without_kind(trials, "top_token")
-    grid = [
-        key
-        | {
-            f"{name['lens']} lens": "  ".join(f"{row['token']!r} {row['probability']:.0%}" for row in rows)
-            for name, rows in group(at_site, ["lens"])
-        }
-        for key, at_site in group(tokens, ["site"])
-    ]
+    table = []
+    for key, at_site in group(tokens, ["site"]):
+        by_lens = {f"{name['lens']} lens": rows for name, rows in group(at_site, ["lens"])}
+        table.append(key | {name: "  ".join(map(_with_share, rows)) for name, rows in by_lens.items()})
     text = (
-        f"The model's answer to {look['prompt']!r} begins {look['answer']!r}. Each row has the likeliest tokens at "
-        "the last position after one step, under each lens."
+        "Each row of a grid has the likeliest next tokens after one step of the loop, as one lens reads them at the "
+        "prompt's last position. The likelier a token is, the darker is its cell."
     )
-    return Section("One prompt", text, tables={"look": grid, "top_tokens": tokens}), {"answer": look["answer"]}
+    tables = {"look": table, "top_tokens": tokens}
+    if fits := without_kind(trials, "jacobian"):
+        tables["jacobians"] = fits
+    grids = [_grid(key["lens"], rows, plan) for key, rows in group(tokens, ["lens"])]
+    terms = TERMS | {name: "The likeliest tokens under this lens." for name in table[0] if name != "site"}
+    section = Section("The likeliest tokens at each step", text, tables=tables, terms=terms, grids=grids)
+    finding = f"The model's answer to {look['prompt']!r} begins {look['answer']!r}.\n{' '.join(noise)}".strip()
+    title = f"What would the model \u201c{plan['model']}\u201d say after each step, on one prompt?"
+    opening = Opening(setting_of(trials, METHOD))
+    return Report(
+        title, finding, summary | {"answer": look["answer"]}, [section], table, opening, step_name=plan["step_name"]
+    )
+
+
+def _with_share(row: Row) -> str:
+    return f"{row['token']!r} {row['probability']:.0%}"
+
+
+def _grid(name: str, tokens: list[Row], plan: Row) -> Grid:
+    sites = group(tokens, ["site"])
+    rows = []
+    for place, (key, members) in enumerate(sites, 1):
+        step = site_in_words(key["site"], "token") if plan["over"] == "tokens" else reading_in_words(place, plan)
+        rows.append((step, [(repr(row["token"]), row["probability"]) for row in members]))
+    columns = [f"rank {row['rank']}" for row in sites[0][1]]
+    return Grid(f"By the {glossary.words(name)}", "step", columns, rows)

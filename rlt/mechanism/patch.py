@@ -8,17 +8,20 @@ model, earlier tokens are the same in both runs, so patching them would do nothi
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from toolz import groupby, partition_all
+import torch
+from toolz import groupby
 from torch import Tensor
 
 from rlt.causal.outcomes import NO_PAIRS, outcome, outcome_rate, subsets
 from rlt.engine.arms import Site, Write
 from rlt.engine.cases import SIDES, Case, answer_tokens, at_position, rollout
-from rlt.engine.decoding import best_tokens
+from rlt.engine.decoding import require_numbers
 from rlt.engine.looped import BEFORE, Looped
-from rlt.engine.rollouts import Rollout, run_arms
+from rlt.engine.rollouts import Rollout
+from rlt.engine.sweeps import Sweep
 from rlt.engine.writing import layout_of
 from rlt.mechanism.bench import Bench, Trials, by_alignment, shown_subset
+from rlt.reporting.sites import site_in_words
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, group, select
@@ -55,24 +58,31 @@ class Patch(Trial):
 class Patcher:
     """The clean runs of a batch, and the effect of giving the recipient any sites of the donor."""
 
-    def __init__(self, bench: Bench, cases: Sequence[Case]) -> None:
-        self.cases, self.tokens = cases, answer_tokens(cases, bench.model.device)
-        self.at_once = max(1, bench.batch_size // len(cases))
-        self.recipient, self.donor = (rollout(bench.model, cases, side) for side in SIDES)
+    def __init__(self, model: Looped, cases: Sequence[Case], batch_size: int) -> None:
+        self.cases, self.tokens = cases, answer_tokens(cases, model.device)
+        self.recipient, self.donor = (rollout(model, cases, side) for side in SIDES)
+        self.sweep = Sweep(self.recipient, batch_size, donor=self.donor)
         self.start = self._margins(at_position(self.recipient.logits(), cases))
         self.gaps = (self._margins(at_position(self.donor.logits(), cases)) - self.start).tolist()
 
     def effects(self, patches: Sequence[Sequence[Site]]) -> list[list[Effect]]:
-        """For each patch, its effect on each case. Neighbours share a batch, so they should begin at one step."""
+        """For each patch, its effect on each case."""
+        if not patches:
+            return []
+        scores = self.sweep.scores([map(Write, sites) for sites in patches], self._score)
+        shifts, answers, tops = scores.cpu().unbind(-1)
+        require_numbers(tops)
         found = []
-        for some in partition_all(self.at_once, patches):
-            patched = run_arms(self.recipient, [map(Write, sites) for sites in some], donor=self.donor)
-            logits = at_position(patched.logits(), self.cases).unflatten(0, (len(some), -1))
-            shifts = (self._margins(logits) - self.start).tolist()
-            for row, answers in zip(shifts, best_tokens(logits).tolist(), strict=True):
-                outcomes = [outcome(answer, *case.tokens) for answer, case in zip(answers, self.cases, strict=True)]
-                found.append(list(map(Effect, row, self.gaps, outcomes)))
+        for shifted, tokens in zip(shifts.tolist(), answers.long().tolist(), strict=True):
+            outcomes = [outcome(token, *case.tokens) for token, case in zip(tokens, self.cases, strict=True)]
+            found.append(list(map(Effect, shifted, self.gaps, outcomes)))
         return found
+
+    def _score(self, logits: Tensor) -> Tensor:
+        """For each patch and case: the shift, the best token, and that token's logit."""
+        logits = at_position(logits, self.cases, axis=2)
+        best = logits.max(-1)
+        return torch.stack([self._margins(logits) - self.start, best.indices.float(), best.values.float()], -1)
 
     def _margins(self, logits: Tensor) -> Tensor:
         return logits.gather(-1, self.tokens.expand(*logits.shape[:-1], 2)).diff()[..., 0]
@@ -86,7 +96,8 @@ def layers_of(run: Rollout, names: Sequence[str]) -> dict[str, list[Site]]:
         assert site.layers
         if model.over == "tokens":
             return f"{site.name}.{site.layers[0]}"
-        return f"{site.name} " * (len(names) > 1) + model.layer_label(site.step, site.layers[0])
+        layer = model.layer_label(site.step, site.layers[0])
+        return f"{site.name} {layer}" if len(names) > 1 else layer
 
     return groupby(label, run.sites(names))
 
@@ -120,16 +131,17 @@ def measure(bench: Bench, decisions: Sequence[Case]) -> list[Row]:
 
 
 def _batch(bench: Bench, cases: list[Case]) -> Trials:
-    patcher, roles, trials = Patcher(bench, cases), positions(cases[0], bench.model), []
+    patcher, roles = Patcher(bench.model, cases, bench.batch_size), positions(cases[0], bench.model)
+    patches = {}
     for number, (label, sites) in enumerate(_rows(bench, patcher.recipient).items()):
-        patches = {
-            role: found for role, places in roles.items() if (found := _at(patcher.recipient, sites, role, places))
-        }
-        for role, effects in zip(patches, patcher.effects(list(patches.values())), strict=True):
-            trials += [
-                Patch(case.id, label, number, role, case.aligned, one) for case, one in zip(cases, effects, strict=True)
-            ]
-    return trials
+        for role, places in roles.items():
+            if found := _at(patcher.recipient, sites, role, places):
+                patches[label, number, role] = found
+    return [
+        Patch(case.id, *place, case.aligned, effect)
+        for place, effects in zip(patches, patcher.effects(list(patches.values())), strict=True)
+        for case, effect in zip(cases, effects, strict=True)
+    ]
 
 
 def _rows(bench: Bench, run: Rollout) -> dict[str, list[Site]]:
@@ -192,12 +204,13 @@ def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     if unequal:
         tables["patch_unequal_length"] = recovery_table(unequal, by)
     shown = select(tables["patch"], subset=subset)
+    places = {row["site"]: site_in_words(row["site"], plan["step_name"]) for row in shown}
     is_known = subset != "all" and is_aligned and plan["over"] == "depth"
     moves = {key["model"]: handover(rows) if is_known else None for key, rows in group(shown, ["model"])}
     sentences = [
-        f"In {model}, the answer moves from the changed tokens to the last position at {site}."
+        f"In the model “{model}”, the answer moves from the changed tokens to the last position at {places[site]}."
         if site
-        else f"In {model}, the last position does not take over before the final block."
+        else f"In the model “{model}”, the last position does not take over before the final block."
         for model, site in moves.items()
         if is_known
     ]
@@ -206,7 +219,21 @@ def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     both = " in both models" if len(moves) > 1 and subset != "all" else ""
     length = "equal length" if is_aligned else "unequal length, aligned at their ends"
     fewest, most = (pick(row["total"] for row in shown) for pick in (min, max))
-    total = most if fewest == most else f"{fewest} to {most} in a row, since not every pair has every position"
+    total = most if fewest == most else f"{fewest} to {most} pairs in each cell, since some pairs lack a position"
     sentences.append(f"The maps by position are over {pairs}{both} of {length} ({total}). {RECOVERY}")
-    figure = figures.heat_map(shown, "site", "position", "recovery", "model")
-    return Section("Residual patching", " ".join(sentences), {"patch": figure}, tables), {"handover": moves}
+    words = {"position": "tokens patched", "site": "layer patched"}
+    cells = [row | {"site": places[row["site"]]} for row in shown]
+    figure = figures.heat_map(cells, "position", "site", "recovery", "model", axis_labels=words)
+    answer = sentences.pop(0) if len(sentences) > 1 else _strongest(select(cells, model=models[0]))
+    return Section("Patching by position", " ".join(sentences), {"patch": figure}, tables, answer), {"handover": moves}
+
+
+def _strongest(rows: list[Row]) -> str:
+    """The last position is left out, since the logits are read there."""
+    best = max((row for row in rows if row["position"] != "last"), key=lambda row: row["recovery"] or 0, default=None)
+    if best is None or best["recovery"] is None:
+        return "No patch before the last position could be measured."
+    return (
+        f"Before the last position, the strongest patch is at {best['site']} (position: "
+        f"{best['position']}), and it moves the output {best['recovery']:.0%} of the way to the donor's answer."
+    )

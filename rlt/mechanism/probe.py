@@ -18,6 +18,8 @@ from rlt.engine.arms import Site
 from rlt.engine.cases import SIDES, Case, batches, in_split, rollout
 from rlt.engine.rollouts import Rollout
 from rlt.mechanism.bench import Bench, Trials
+from rlt.mechanism.steps import reading_in_words, reading_label, with_steps_run
+from rlt.reporting.glossary import words
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, group, percent, select
@@ -101,25 +103,30 @@ def _features(bench: Bench, run: Rollout, position: int | None) -> Features:
     return found
 
 
-def section(trials: list[Row]) -> tuple[Section, Row]:
+def section(trials: list[Row], plan: Row) -> tuple[Section, Row]:
     scored = [row | {"correct": row["read"] == row["label"]} for row in select(trials, kind="probe")]
     by = ["channel", "step", "site", "lens"]
     test, validation = (rate_table(select(scored, split=split), by) for split in ("test", "validation"))
     candidates = select(validation, lens="probe")
     best = max(candidates, key=lambda row: row["rate"]) if candidates else select(test, lens="probe")[-1]
-    (probe, control), place = (
-        select(test, channel=best["channel"], step=best["step"]),
-        f"{best['channel']} at {best['site']}",
-    )
+    curves = with_steps_run(test, plan)
+    probe, control = select(curves, channel=best["channel"], step=best["step"])
+    place, when = f"{best['channel']} at {best['site']}", reading_in_words(probe["run"], plan)
     labels = Counter(rows[0]["label"] for _, rows in group(select(scored, split="test"), ["prompt"]))
     commonest = max(labels.values()) / labels.total()
     text = (
-        f"A probe reads the label from {place} in {in_words(probe)} of test prompts, against "
+        f"A probe reads the label from {best['channel']} {when} in {in_words(probe)} of test prompts, against "
         f"{percent(control['rate'])} with shuffled labels and {percent(commonest)} for always naming the commonest of "
-        f"{len(labels)}. That place is {'the best on validation' if candidates else 'the last one'}. A probe is a "
+        f"{len(labels)}. That place is {'the best on validation' if candidates else 'the last one'}.\nA probe is a "
         "logistic regression fitted on calibration prompts, so it never names a label that those lack."
     )
-    figure = figures.lines(test, "step", series="lens", panel="channel", ylabel="label read")
+    answer = (
+        f"A linear probe reads the label from the model's {words(best['channel'])} in {percent(probe['rate'])} of new "
+        f"prompts, where always guessing the commonest label gets {percent(commonest)}."
+    )
+    axes: Row = {"xlabel": reading_label(plan), "ylabel": "label read correctly"}
+    figure = figures.lines(curves, "run", series="lens", panel="channel", **axes)
+    channels = {row["channel"]: "A channel of this model; the diagram of its loop shows it." for row in test}
     tables = {"probes": test} | ({"probe_validation": validation} if validation else {})
     summary = {"probe_accuracy": probe["rate"], "shuffled_probe_accuracy": control["rate"], "probe_site": place}
-    return Section("Probes", text, {"probes": figure}, tables), summary
+    return Section("Probes", text, {"probes": figure}, tables, answer, arms=channels), summary

@@ -28,7 +28,7 @@ from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, percent, select
 from rlt.runs.trials import PairId, Trial
-from rlt.runs.weights import write_tensors
+from rlt.runs.weights import frozen, write_tensors
 
 MINIBATCH = 64  # calibration pairs for each step of the descent
 ENOUGH = 0.95  # of the best rate on validation pairs, the full swap's included
@@ -74,7 +74,8 @@ def measure(
     if position is not None and position >= 0:  # prompts of unequal length align only at their ends
         decisions = [case for case in decisions if case.aligned]
     require_labels(decisions)
-    return bench.stage("subspaces", lambda: _search(bench, decisions, settings, seed, position))
+    with frozen(bench.model.module):
+        return bench.stage("subspaces", lambda: _search(bench, decisions, settings, seed, position))
 
 
 def _search(bench: Bench, cases: Sequence[Case], settings: SubspaceSettings, seed: int, position: int | None) -> Trials:
@@ -181,13 +182,19 @@ def section(trials: Sequence[Row], what: str = "label") -> tuple[Section, Row, s
         sentence += f" Where both labels are the same, the answer stays in {in_words(row)}."
     if what == "label" and not select(kept, split="validation"):
         sentence += " No validation pair has one label on both sides, so the label cannot be told from the answer."
-    level = [full | {"arm": "full swap", "rank": row["rank"]} for row in select(test, arm="learned")]
+    level = [full | {"arm": "the whole vector", "rank": row["rank"]} for row in select(test, arm="learned")]
     drawn = [row for row in test if row["arm"] != "full"] + level
-    where = "after the last token in which a pair differs" if full["step"] is None else f"at step {full['step']}"
+    where = "after the last token in which a pair differs" if full["step"] is None else f"after {full['step']} steps"
     text = (
-        f"Distributed alignment search on the output {where}, learned on calibration pairs. The smallest rank is the "
-        f"first to reach {percent(ENOUGH)} of the best rate, and most pairs, on validation. The figure shows all test "
-        "pairs."
+        f"Only a few directions of the output are swapped, {where}. They are learned on calibration pairs, by "
+        "distributed alignment search, and their number is the rank. The smallest rank is the first that moves most "
+        f"validation pairs and reaches {percent(ENOUGH)} of the best rate on them. The figure shows all test pairs."
     )
-    figure = figures.lines(drawn, "rank", series="arm", ylabel="donor answers")
-    return Section(f"The {what}'s subspace", text, {"subspaces": figure}, tables), summary, sentence
+    figure = figures.lines(
+        drawn, "rank", series="arm", xlabel="dimensions swapped", ylabel="pairs that give the donor's answer"
+    )
+    answer = f"No subspace that was tried is shown to carry the {what}."
+    if rank:
+        answer = f"A subspace with {rank} of the output's {full['rank']} dimensions is enough to carry the {what}."
+    arms = {"random": "A control. A random subspace of the same rank is the donor's."}
+    return Section(f"The {what}'s subspace", text, {"subspaces": figure}, tables, answer, arms=arms), summary, sentence

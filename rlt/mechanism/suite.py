@@ -9,11 +9,26 @@ import torch
 from toolz import unique
 
 from rlt.causal.checks import check_disjoint, worst_checks
+from rlt.engine import tails
 from rlt.engine.cases import Case, at_decision, encode, in_split, require_distinct, rollout
 from rlt.engine.looped import Channel, Looped
 from rlt.engine.pairs import SPLITS, Pair, check_splits, thin_out
 from rlt.engine.rollouts import tensors_in
-from rlt.mechanism import baseline, depth, edit, exits, heads, jacobians, lens, look, patch, probe, subspace, swaps
+from rlt.mechanism import (
+    baseline,
+    depth,
+    described,
+    edit,
+    exits,
+    heads,
+    jacobians,
+    lens,
+    look,
+    patch,
+    probe,
+    subspace,
+    swaps,
+)
 from rlt.mechanism.bench import Bench, Trials, state_labels
 from rlt.mechanism.report import analyse
 from rlt.mechanism.settings import Experiment, Options
@@ -102,6 +117,9 @@ def run_suite(
     surplus = sum(pair.split == "test" for pair in pairs) - len(in_split(cases[0], "test"))
     unused = f" {surplus} more test pairs were not used, because of pairs={options.pairs}." if surplus else ""
     notes = [Note(f"The splits hold {sizes} pairs.{unused}"), *(Note(f"{text}.") for text in refused.values())]
+    own_arms: dict[str, Any] = {**options.arms, **options.extra_arms}
+    about = [*about, *described.model(name, model)]
+    about += [described.OwnArm(label, described.arm_meaning(arm)) for label, arm in own_arms.items()]
     hashes = {"pairs": digest([astuple(pair) for pair in used]), **(hashes or {})}
 
     def measure(run: Run) -> Trials:
@@ -109,7 +127,7 @@ def run_suite(
             Bench(one, label, run, options.batch_size, state_labels(one, _prompts(one, own, options)), role)
             for (label, one), own, role in zip(models.items(), cases, ROLES, strict=False)
         ]
-        with torch.no_grad():
+        with torch.no_grad(), model.fast_products():
             return worst_checks(as_rows([*about, *notes, *_measure(benches, cases, names, options, settings.seed)]))
 
     with ExitStack() as modes:
@@ -168,6 +186,8 @@ def _require_room(name: str, model: Looped, cases: list[Case], experiments: list
     kept = 3 * run.steps  # states: the recipient's, the donor's and an arm's
     if "patch" in experiments:
         kept += len(run.sites(patch.residuals(model)))
+    if {"patch", "edit"} & set(experiments) and tails.is_offered(model):
+        kept += 2 * sum(len(run.attention_calls(step)) for step in range(run.steps + 1))  # keys and values
     needed = min(options.batch_size, len(cases)) * kept * sum(tensor.nbytes for tensor in carried)
     require_room(f"a batch for {name}", needed, "lower batch_size", model.device)
     if {"lens", "edit", "look"} & set(experiments) and _has_jacobians(model, cases, options):
@@ -283,7 +303,8 @@ def _lenses(bench: Bench, cases: list[Case], decisions: list[Case], options: Opt
         ]
     fitted, agreement = jacobians.fit(bench, in_split(cases, "calibration"), options.lens)
     edits = edit.measure(bench, decisions, fitted, options.lens) if bench.inner else []
-    note = Note(
-        f"No lens direction was edited in {bench.name}: that needs validation pairs, and a step after the edit."
-    )
-    return [*agreement, *lens.measure(bench, test, fitted), *edits, *[note] * (not edits)]
+    readings: Trials = [*agreement, *lens.measure(bench, test, fitted)]
+    if not edits:
+        why = "that needs validation pairs, and a step after the edit"
+        return [*readings, Note(f"No lens direction was edited in {bench.name}: {why}.")]
+    return [*readings, *edits]

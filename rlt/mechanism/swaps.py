@@ -1,7 +1,9 @@
 """The `swap`, `injection` and `state` experiments: every arm at every step, from one pair of clean runs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+
+from toolz import groupby
 
 from rlt.causal.outcomes import intervention_table
 from rlt.causal.rates import in_words
@@ -25,10 +27,14 @@ from rlt.mechanism.bench import (
     swap_steps,
 )
 from rlt.mechanism.settings import ROLE_ARMS, Options, RoleArm
+from rlt.mechanism.steps import in_words as step_in_words
+from rlt.mechanism.steps import swap_axis, swap_label
 from rlt.options import Arm
+from rlt.reporting import glossary
+from rlt.reporting.parts import PairText, TrialGroup
 from rlt.runs import figures
 from rlt.runs.files import Row
-from rlt.runs.results import Section, group, select
+from rlt.runs.results import Section, group, percent, select
 from rlt.runs.trials import PairId, Trial
 
 NamedArm = tuple[str, Arm | RoleArm | None]  # a control has only its name
@@ -185,13 +191,11 @@ def table(trials: list[Row], by: Sequence[str] = ()) -> list[Row]:
     return intervention_table(trials, ["arm", *by, "step", "remaining"], OUTCOMES)
 
 
-def sections(trials: list[Row], plan: Row) -> list[Section]:
+def sections(trials: list[Row], plan: Row, texts: Mapping[int | str, PairText]) -> list[Section]:
     """Pairs of unequal length take only some arms, so they stand apart, and arms compare on the same pairs."""
     trials, unequal = by_alignment(select(trials, kind="intervention"))
-    subset, pairs = shown_subset(trials)
+    (subset, pairs), axis = shown_subset(trials), swap_axis(plan)
     swapped = [row for row in trials if row["arm"] != "attenuation"]
-    onset = "step `step` (which feeds slot `step` + 1)" if plan["over"] == "slots" else f"{plan['step_name']} `step`"
-    axis = "remaining" if plan["over"] == "tokens" else "step"
 
     def tabled(rows: list[Row], by: Sequence[str] = ()) -> list[Row]:
         if plan["over"] != "tokens":
@@ -199,21 +203,51 @@ def sections(trials: list[Row], plan: Row) -> list[Section]:
         return intervention_table(sorted(rows, key=lambda row: row[axis]), ["arm", *by, axis], OUTCOMES)
 
     swaps = tabled(swapped)
-    apart = {"interventions_unequal_length": tabled(unequal, ["strength"])} if unequal else {}
-    figure = figures.lines(select(swaps, subset=subset), axis, series="outcome", panel="arm", ylabel="share of pairs")
+    tables = {"interventions": swaps}
+    if unequal:
+        tables["interventions_unequal_length"] = tabled(unequal, ["strength"])
+    curves = sorted(select(swaps, subset=subset), key=lambda row: (row["arm"] in CLAIMS, row["outcome"] != "donor"))
+    labels: Row = {"xlabel": swap_label(plan), "ylabel": "share of pairs, with 95% interval"}
+    figure = figures.lines(curves, axis, series="outcome", panel="arm", **labels)
+    answer, numbers = _halfway(swaps, subset, plan)
     text = (
-        f"{_halfway(swaps, subset, axis)}\nEach panel shows whose answer comes out when an arm changes what enters "
-        f"{onset}, with `remaining` steps to go, over {pairs}. A channel that is reread stays "
-        "swapped from then on, and any other is written once. Recipient and donor share whatever is random in their "
-        "initial state."
+        f"{numbers}\nEach panel shows whose answer comes out when one arm acts at one step, over {pairs}. A channel "
+        "that is reread stays swapped from then on, and any other is written once. Recipient and donor share whatever "
+        "is random in their initial state."
     )
-    found = [Section("Every arm at every onset", text, {"interventions": figure}, {"interventions": swaps} | apart)]
-    if scaled := table(select(trials, arm="attenuation"), ["strength"]):
+    groups = _groups(swapped, plan, texts)
+    arms = {"noise": f"{glossary.ARMS['noise']} The option noise gives its size, as a multiple of the state's."}
+    drawn = {"interventions": figure}
+    found = [Section("Every arm at every step", text, drawn, tables, answer, arms=arms, trials=groups)]
+    if weakened := select(trials, arm="attenuation"):
+        scaled = table(weakened, ["strength"])
         kept = select(scaled, subset=subset, outcome="recipient")
-        figure = figures.heat_map(kept, "step", "strength", label="answer kept")
-        text = f"The recipient's injection, times `strength` from {onset} on, over {pairs}."
-        found.append(Section("Attenuation", text, {"attenuation": figure}, {"attenuation": scaled}))
+        words = {"step": swap_label(plan).replace("swap", "change"), "strength": "injection multiplied by"}
+        figure = figures.heat_map(kept, "step", "strength", label="pairs that keep their answer", axis_labels=words)
+        text = f"From one step on, the recipient's own injection is made weaker. The figure shows {pairs}."
+        terms = {"strength": "The factor by which the injection is multiplied."}
+        answer = _weakened(kept, plan)
+        found.append(
+            Section("A weaker injection", text, {"attenuation": figure}, {"attenuation": scaled}, answer, terms)
+        )
     return found
+
+
+def _weakened(kept: list[Row], plan: Row) -> str:
+    steps = sorted({row["step"] for row in kept})
+    middle = select(kept, step=steps[len(steps) // 2])
+    rates = glossary.listed([f"{percent(row['rate'])} at strength {row['strength']:g}" for row in middle])
+    return f"If the injection is weakened {step_in_words(middle[0], plan)}, the share of answers kept is {rates}."
+
+
+def _groups(trials: list[Row], plan: Row, texts: Mapping[int | str, PairText]) -> list[TrialGroup]:
+    axis = swap_axis(plan)
+    by_site = sorted(group(trials, ["arm", axis]), key=lambda site: (site[0]["arm"] in CLAIMS, site[0][axis]))
+    groups = []
+    for key, rows in by_site:
+        wanted = "recipient" if key["arm"] in ("identity", "reset", "noise") else "donor"
+        groups.append(TrialGroup(key["arm"], step_in_words(rows[0], plan), wanted, rows, texts, "output"))
+    return groups
 
 
 def middle_rows(swaps: list[Row], subset: str) -> list[Row]:
@@ -222,12 +256,27 @@ def middle_rows(swaps: list[Row], subset: str) -> list[Row]:
     return [rows[len(rows) // 2] for _, rows in by_arm]
 
 
-def _halfway(swaps: list[Row], subset: str, axis: str) -> str:
+def _halfway(swaps: list[Row], subset: str, plan: Row) -> tuple[str, str]:
+    """A plain sentence, and the numbers behind it."""
     rows = [row for row in middle_rows(swaps, subset) if row["arm"] not in CLAIMS]
-    rates = "; ".join(f"{row['arm']} ({axis} {row[axis]}) in {in_words(row)}" for row in rows)
+    by_place = groupby(lambda row: step_in_words(row, plan), rows)
+    rates = " ".join(f"For a swap {place}: {_by_arm(members)}." for place, members in by_place.items())
     alone = [row for row in rows if row["arm"].startswith("only ")]
     if len(alone) == 1 and not select(rows, arm="state"):  # the model's only channel, so this is all_channels again
         rows.remove(alone[0])
     if not rows:
-        return "These swaps are controls, or of a model's only channel. For a finding, add an arm that is narrowed."
-    return f"Halfway through their steps, the arms give the donor's answer as follows: {rates}."
+        answer = "This run cannot single out a part of the state, since its swaps take either all of it or none."
+        if alone:
+            channel = glossary.words(alone[0]["arm"].removeprefix("only "))
+            answer = f"The model has only one channel, its {channel}, so all that passes between its steps is there."
+        return answer, "To find out which part of a channel matters, add an arm that is narrowed to that part."
+    enough = [row["arm"].removeprefix("only ") for row in rows if row["total"] and row["low"] > 0.5]
+    answer = "Halfway through the loop, no swap that was tried is shown to give the donor's answer in most pairs."
+    if enough:
+        names = glossary.listed([f"\u201c{glossary.words(name)}\u201d" for name in enough], "or")
+        answer = f"Halfway through the loop, swapping {names} is enough to give the donor's answer in most pairs."
+    return answer, f"This is how often each arm gives the donor's answer, halfway through its steps. {rates}"
+
+
+def _by_arm(rows: list[Row]) -> str:
+    return "; ".join(f"{row['arm']} in {in_words(row)}" for row in rows)

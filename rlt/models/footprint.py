@@ -2,13 +2,13 @@
 
 import math
 
+from rlt.models.fused import plan
+from rlt.models.fused.layout import LANES
 from rlt.options import Architecture
 
 # The numbers that one token keeps for the backward pass, caches and their gradients included, in widths.
 # An MLP adds three times its own width.
 ENCODER_LAYER, DECODER_LAYER, AROUND_THE_LAYERS, GRU_LAYER = 20, 24, 30, 8
-# The kernels keep a transposed copy of each weight, and its gradient for each group of 32 rows, up to 8 groups.
-ROWS_IN_A_GROUP, MOST_GROUPS, LANES = 32, 8, 16
 
 
 def layer_parameters(config: Architecture) -> int:
@@ -32,7 +32,9 @@ def training_footprint(config: Architecture, rows: int, length: int, plain: bool
     each_token = config.encoder_depth * (ENCODER_LAYER * width + 3 * config.hidden)
     each_token += decoder_depth * (DECODER_LAYER * width + 3 * config.hidden) + AROUND_THE_LAYERS * width
     if not (plain or width % LANES or config.hidden % LANES):
-        return tokens * each_token, 2 + min(MOST_GROUPS, math.ceil(rows / ROWS_IN_A_GROUP))
+        # The kernels keep a packed copy of each weight, its gradient for each group of rows, and the sum of those.
+        tiles = math.ceil(rows / plan.rows_in_a_tile(rows, length > plan.LONG))
+        return tokens * each_token, 2 + min(plan.GROUPS, tiles)
     # Plain torch keeps the encoder's attention weights, and each decoder layer's copy of the memory at each chunk.
     memory = min(length / 2, config.memory_window or length) / (config.feedback_interval or length)
     each_token += config.encoder_depth * config.heads * length + int(decoder_depth * 2 * width * memory)

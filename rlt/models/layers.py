@@ -9,6 +9,7 @@ from rlt.models.primitives import (
     History,
     Sequences,
     attend,
+    attend_latest,
     extend,
     gated_add,
     keep,
@@ -31,11 +32,6 @@ def gain(width: int) -> nn.Parameter:
 def dropout(config: Architecture) -> nn.Module:
     """For use between scans, where it leaves the fused kernels in use and no channel is dropped as it is carried."""
     return nn.Dropout(config.dropout) if config.dropout else nn.Identity()
-
-
-def padded(weight: Tensor) -> Tensor:
-    """With rows of zeros up to a multiple of 16, which the fused kernels need."""
-    return nn.functional.pad(weight, (0, 0, 0, -len(weight) % 16))
 
 
 def earlier(history: History, window: int | None) -> History:
@@ -62,6 +58,14 @@ class Core(nn.Module):
         queries = rope(linear(normed, self.query), position, self.width, self.heads)
         history = extend(history, rope(linear(normed, self.key_value), position, self.width, self.heads))
         return linear(attend(queries, history, self.heads, window), self.out, x), earlier(history, window)
+
+    def latest_attention(
+        self, x: Sequences, norm: Tensor, history: History, window: int | None
+    ) -> tuple[Sequences, History]:
+        """It knows the order of its entries by itself, so it needs no RoPE."""
+        normed = rms_norm(x, norm)
+        queries, history = linear(normed, self.query), extend(history, linear(normed, self.key_value))
+        return linear(attend_latest(queries, history, self.heads, window), self.out, x), earlier(history, window)
 
     def mlp(self, x: Sequences, norm: Tensor) -> Sequences:
         return linear(swiglu(linear(rms_norm(x, norm), self.up)), self.down, x)
@@ -105,9 +109,13 @@ class DecoderLayer(nn.Module):
     def forward(
         self, x: Sequences, core: Core, window: History, memory: History, position: int
     ) -> tuple[Sequences, History]:
-        x, window = core.attention(x, self.attention_norm, window, position, self.config.window)
+        if self.config.window_attention == "latest":
+            x, window = core.latest_attention(x, self.attention_norm, window, self.config.window)
+        else:
+            x, window = core.attention(x, self.attention_norm, window, position, self.config.window)
         queries = linear(rms_norm(x, self.cross_norm), self.query)
-        x = linear(attend(queries, memory, self.config.heads, self.config.memory_window), self.out, x)
+        read = attend_latest if self.config.memory_attention == "latest" else attend
+        x = linear(read(queries, memory, self.config.heads, self.config.memory_window), self.out, x)
         return core.mlp(x, self.mlp_norm), window
 
 

@@ -111,12 +111,21 @@ def causal_mask(count: int, total: int, window: int | None, device: torch.device
     return mask if window is None else mask.triu(total - count - window + 1)
 
 
+def attend_one(query: Float[Tensor, "batch 1 width"], history: History, heads: int) -> Float[Tensor, "batch 1 width"]:
+    """Attention by products and sums. A GPU's time goes by the number of kernels here, and this launches fewest."""
+    keys, values = history.unflatten(-1, (2, heads, -1)).unbind(2)
+    scores = (query.unflatten(-1, (heads, -1)) * keys).sum(-1, keepdim=True) / math.sqrt(keys.shape[-1])
+    return (scores.softmax(1) * values).sum(1, keepdim=True).flatten(2)
+
+
 @primitive
 def attend(queries: Sequences, history: History, heads: int, window: int | None) -> Sequences:
     """Causal attention over keys and values, side by side in a history that ends at the last query."""
     count = queries.shape[1]
     if window is not None:
-        history = history[:, -(window + count - 1) :]
+        history = keep(history, window + count - 1)
+    if count == 1 and queries.is_cuda and torch.is_grad_enabled():
+        return attend_one(queries, history, heads)
     keys, values = history.unflatten(-1, (2, heads, -1)).permute(2, 0, 3, 1, 4)
     total = history.shape[1]
     square = total == count and (window is None or window >= count)
@@ -131,6 +140,21 @@ def attend(queries: Sequences, history: History, heads: int, window: int | None)
 
 
 @primitive
+def attend_latest(queries: Sequences, history: History, heads: int, window: int | None) -> Sequences:
+    """Stick-breaking attention. From the newest entry back, each takes the sigmoid of its score of what is left."""
+    count = queries.shape[1]
+    if window is not None:
+        history = keep(history, window + count - 1)
+    keys, values = history.unflatten(-1, (2, heads, -1)).permute(2, 0, 3, 1, 4)
+    scores = queries.unflatten(-1, (heads, -1)).transpose(1, 2) @ keys.mT / math.sqrt(keys.shape[-1])
+    seen = once(causal_mask, count, history.shape[1], window, queries.device)
+    passed_on = -F.softplus(scores) * seen  # log(1 - sigmoid)
+    left = F.pad(passed_on[..., 1:], (0, 1)).flip(-1).cumsum(-1).flip(-1)  # as a logarithm, after all newer entries
+    weights = scores.sigmoid() * left.exp() * seen
+    return (weights @ values).transpose(1, 2).flatten(2)
+
+
+@primitive
 def keep(history: History, count: int | None) -> History:
     """The last `count` entries, or all of them."""
     return history if count is None else history[:, max(0, history.shape[1] - count) :]
@@ -139,7 +163,7 @@ def keep(history: History, count: int | None) -> History:
 @primitive
 def newest(history: History) -> Float[Tensor, "batch 1 width"]:
     """The last entry from before this chunk of tokens."""
-    return history[:, -1:]
+    return keep(history, 1)
 
 
 def unroll(

@@ -45,7 +45,8 @@ class Recurrent(nn.Module):
         if tokens.ndim != 2 or not tokens.numel():
             raise ValueError(f"tokens must be [batch, time] and not empty, not {list(tokens.shape)}")
         parts = [tokens] if torch.is_grad_enabled() else tokens.split(rows_at_once(tokens.shape[1]))
-        return torch.cat([self.step(self.initial_state(len(part)), part)[0] for part in parts])
+        logits = [self.step(self.initial_state(len(part)), part)[0] for part in parts]
+        return torch.cat(logits) if len(logits) > 1 else logits[0].contiguous()
 
     def features(self, state: Any) -> dict[str, Float[Tensor, "batch width"]]:
         """What probes read, by name. By default, all that each channel holds."""

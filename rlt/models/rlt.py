@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from rlt.engine.looped import Activation, Channel
 from rlt.models import sites
-from rlt.models.layers import Core, DecoderLayer, Encoder, Merge, dropout, earlier, gain, matrix, padded
+from rlt.models.layers import Core, DecoderLayer, Encoder, Merge, dropout, earlier, gain, matrix
+from rlt.models.places import Place, Places
 from rlt.models.primitives import History, Sequences, extend, keep, linear, newest, rms_norm
 from rlt.models.recurrent import Logits, Recurrent, Tokens
 from rlt.models.scan import WHOLE, scan
@@ -25,6 +26,7 @@ class State(NamedTuple):
     encoder_memory: History  # the keys and values that cross-attention reads
     encoder_kv: tuple[History, ...]  # what the encodings of later tokens will see of this prefix
     position: int
+    place: Place | None = None  # of the last token, in a model with separators
 
 
 class RLT(Recurrent):
@@ -36,6 +38,8 @@ class RLT(Recurrent):
         super().__init__()
         self.config = config = config or Architecture()
         config.require_fit(RLT.name)
+        if max(config.separators, default=0) >= vocabulary:
+            raise ValueError(f"separators are numbers of the task's symbols, and none has {max(config.separators)}")
         depth = range(config.decoder_depth)
         self.embedding = nn.Embedding(vocabulary, config.width)
         self.encoder = Encoder(config)
@@ -46,22 +50,27 @@ class RLT(Recurrent):
         self.final_norm = gain(config.width)
         self.head = matrix(classes, config.width)
         self.dropout = dropout(config)
+        self.places = Places(config.separators, config.width) if config.separators else None
 
     def initial_state(self, batch: int) -> State:
         empty = self.encoder.empty(batch)
         output = self.merge.first_output.expand(batch, -1) if self.merge else None
-        return State(output, empty[:1] * len(self.layers), empty[0], empty, 0)
+        place = self.head.new_zeros(batch, 1) - 1 if self.places else None  # so that the start token has place 0
+        return State(output, empty[:1] * len(self.layers), empty[0], empty, 0, place)
 
     def step(self, state: State, tokens: Tokens) -> tuple[Logits, State]:
         start, end = state.position, state.position + tokens.shape[1]
         interval, output = self.config.feedback_interval or WHOLE, state.output_state
-        encoded, encoder_kv = scan(self.encoder, self.dropout(self.embedding(tokens)), state.encoder_kv, start)
+        embedded, place = self.embedding(tokens), state.place
+        if self.places:
+            embedded, place = self.places(tokens, embedded, place)
+        encoded, encoder_kv = scan(self.encoder, self.dropout(embedded), state.encoder_kv, start)
         carried = [state.encoder_memory, *state.decoder_kv] + ([] if output is None else [output[:, None]])
         outputs, (memory, *windows) = scan(self._decode, self.dropout(encoded), carried, start, interval)
         if (boundary := end - end % interval) > start:
             output = outputs[:, boundary - start - 1]
-        logits = scan(self._classify, self.dropout(outputs), [], start)[0][..., : len(self.head)]
-        return logits, State(output, tuple(windows[: len(self.layers)]), memory, tuple(encoder_kv), end)
+        logits = scan(self._classify, self.dropout(outputs), [], start)[0]
+        return logits, State(output, tuple(windows[: len(self.layers)]), memory, tuple(encoder_kv), end, place)
 
     def _decode(self, encoded: Sequences, carried: Sequence[History], position: int) -> tuple[Sequences, list[History]]:
         """One chunk of tokens, which all merge the same output."""
@@ -76,10 +85,10 @@ class RLT(Recurrent):
         return x, following
 
     def _classify(self, outputs: Sequences, *_: object) -> tuple[Sequences, list[History]]:
-        return linear(rms_norm(outputs, self.final_norm), padded(self.head)), []
+        return linear(rms_norm(outputs, self.final_norm), self.head), []
 
     def readout(self, output: Tensor) -> Tensor:
-        return self._classify(output)[0][..., : len(self.head)]
+        return self._classify(output)[0]
 
     def features(self, state: State) -> dict[str, Tensor]:
         """The encoder's state is the memory's newest entry, a linear image of this token's encoding."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rlt import backend
 from rlt.models import primitives
+from rlt.models.fused import function
 from rlt.models.fused.purity import require_pure
 from rlt.models.primitives import Cell, History, Sequences
 
@@ -17,10 +18,7 @@ def scan(
     if inputs.is_cpu and not backend.is_plain():
         try:
             backend.require_ordinary_torch()
-            require_pure(cell)
-            from rlt.models.fused import function  # loads Numba
-
-            return function.scan(cell, inputs, histories, position, chunk)
+            return function.scan(cell, require_pure(cell), inputs, histories, position, chunk)
         except backend.Unsure as doubt:
             backend.ran_plain(str(doubt))
     return primitives.unroll(cell, inputs, histories, position, chunk)

@@ -1,4 +1,4 @@
-"""Results as files: figures, CSV tables, the HTML page and results.json."""
+"""Results as files: figures, tables as CSV and LaTeX, the HTML page and results.json."""
 
 import base64
 import csv
@@ -7,33 +7,42 @@ import io
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from rlt.runs import figures
+from rlt.reporting.page import page
+from rlt.reporting.tables import latex, shown, shown_in
 from rlt.runs.files import FORMAT, Row, as_json, read_json, write_atomically
 from rlt.runs.ledger import Ledger
-from rlt.runs.results import Results, cell, columns
-
-MOST_ROWS = 1000  # for each table on the page, which has to stay quick to open
+from rlt.runs.results import Results, columns
 
 
 def export(results: Results) -> None:
-    folder, images = results.folder, {}
+    folder, tables, drawings = results.folder, shown_in(results), {}
     files: dict[Path, bytes] = {}
     for name, figure in results.figures.items():
-        rendered = figures.render(figure)
-        images[name] = base64.b64encode(rendered["svg"]).decode()
+        rendered = figure.render()
+        drawings[name] = rendered["svg"]
         files |= {folder / "figures" / f"{name}.{kind}": content for kind, content in rendered.items()}
     for name, rows in results.tables.items():
         files[folder / "tables" / f"{name}.csv"] = _csv(rows)
-    pages = jinja2.Environment(loader=jinja2.PackageLoader("rlt.runs", ""), autoescape=True, trim_blocks=True)
-    page = pages.get_template("report.html").render(
-        results=results, images=images, cell=cell, columns=columns, most_rows=MOST_ROWS
-    )
-    files[folder / "report.html"] = page.encode()
+        files[folder / "tables" / f"{name}.tex"] = latex(tables[name]).encode()
+    if results.headline:
+        files[folder / "tables" / "headline.tex"] = latex(shown(results.headline, results)).encode()
+    files[folder / "report.html"] = page(results, tables, drawings).encode()
     summary = {"finding": results.finding} | results.summary
     record = {"format": FORMAT, "provenance": results.provenance, "summary": summary, "tables": results.tables}
     files[folder / "results.json"] = as_json(record)
+    _write_all(folder, files)
+
+
+def export_pdfs(results: Results) -> None:
+    """Few runs end in a paper, and a PDF takes longer to write than both other formats, so this is only on request."""
+    folder = results.folder
+    drawn = {
+        folder / "figures" / f"{name}.pdf": figure.render(["pdf"])["pdf"] for name, figure in results.figures.items()
+    }
+    _write_all(folder, drawn)
+
+
+def _write_all(folder: Path, files: dict[Path, bytes]) -> None:
     Ledger(folder).require_ours(files)
     for path, content in files.items():
         write_atomically(path, content)
@@ -50,11 +59,11 @@ def recognise_export(ledger: Ledger, provenance: Row) -> None:
         return
     tables = {folder / "tables" / f"{name}.csv": _csv(rows) for name, rows in record["tables"].items()}
     ours = [folder / "results.json", *(path for path in tables if _content(path) == tables[path])]
-    page = _content(folder / "report.html")
-    if provenance["command"] in html.unescape(page.decode(errors="replace")):
+    stored_page = _content(folder / "report.html")
+    if provenance["command"] in html.unescape(stored_page.decode(errors="replace")):
         ours.append(folder / "report.html")
     for drawing in folder.glob("figures/*.svg"):
-        if base64.b64encode(drawing.read_bytes()) + b'"' in page:
+        if base64.b64encode(drawing.read_bytes()) + b'"' in stored_page:
             picture = drawing.with_suffix(".png")
             ours += [drawing, picture] if b"Matplotlib" in _content(picture) else [drawing]
     for path in ours:

@@ -10,13 +10,21 @@ from rlt.runs.files import Row, read_json, require_format, write_json
 from rlt.runs.ledger import Ledger
 from rlt.runs.overrides import overrides
 
+KEPT = "kept"  # the subfolder of the models that a training keeps
+
 # Wherever some command writes. The names of figures and tables are known only once a run has measured.
 PLACES = (
     *("run.json", "config.yaml", "results.json", "trials.jsonl", "report.html", "work/*"),
     *("figures/*.png", "figures/*.svg", "tables/*.csv", "lenses/*.safetensors"),
     *("model.safetensors", "model.json", "config.json", "tokenizer.json", "lens.safetensors", "subspaces.safetensors"),
+    f"{KEPT}/*/model.*",
 )
 SUBFOLDERS = ("work", "figures", "tables", "lenses")
+
+
+def kept_folder(folder: Path, step: int) -> Path:
+    """Where a training keeps its model of that step."""
+    return folder / KEPT / f"{step:07d}"
 
 
 @contextmanager
@@ -43,16 +51,20 @@ def claimed(folder: Path, identity: Row) -> Iterator[Ledger]:
 
 
 def _require_free(folder: Path, identity: Row) -> None:
-    ledger, stored = Ledger(folder), _stored_identity(folder / "run.json")
+    stored = _stored_identity(folder / "run.json")
     if stored == identity:
         return
-    if stored and (ledger.is_empty() or (folder / "trials.jsonl").exists() or ledger.ours_in(folder / "work")):
+    ledger = Ledger(folder)
+    has_work = (folder / "trials.jsonl").exists() or ledger.ours_in(folder / "work")
+    if stored and (has_work or ledger.is_empty()):  # a folder of version 0.1.0 has no ledger
         raise ValueError(f"{folder} holds {_difference(stored, identity)}; choose another out=")
     in_the_way = [folder / name for name in SUBFOLDERS if not (folder / name).is_dir()]
-    if found := ledger.foreign([*in_the_way, *(path for place in PLACES for path in sorted(folder.glob(place)))]):
+    for place in PLACES:
+        in_the_way += sorted(folder.glob(place))
+    if found := ledger.foreign(in_the_way):
         name = found[0].relative_to(folder).as_posix()
         raise ValueError(f"{folder} already holds {name}, where a run keeps its own files; choose another out=")
-    if (folder / "trials.jsonl").exists() or ledger.ours_in(folder / "work"):
+    if has_work:
         raise ValueError(f"{folder} holds a run that has lost its run.json; choose another out=")
 
 
@@ -68,13 +80,16 @@ def _stored_identity(path: Path) -> Row | None:
     return stored
 
 
+def _as_overrides(identity: Row) -> list[str]:
+    return overrides({"command": identity["command"], **identity["config"], "hashes": identity["hashes"]})
+
+
 def _difference(stored: Row, identity: Row) -> str:
     if stored.get("code", {}).get("source") != identity["code"]["source"]:
         return "a run that was made by other code: the source of this project has changed since"
-    theirs, ours = (
-        overrides({"command": one["command"], **one["config"], "hashes": one["hashes"]}) for one in (stored, identity)
-    )
-    there, here = [item for item in theirs if item not in ours], [item for item in ours if item not in theirs]
+    theirs, ours = _as_overrides(stored), _as_overrides(identity)
+    there = [item for item in theirs if item not in ours]
+    here = [item for item in ours if item not in theirs]
     if there or here:
         return f"a run with another config ({', '.join(there[:3])}; this one has {', '.join(here[:3])})"
     if stored["code"].get("libraries") != identity["code"]["libraries"]:

@@ -55,9 +55,12 @@ class Ledger:
     def clear(self, subfolder: Path) -> None:
         """Remove our files from a subfolder, and the folders that this leaves empty."""
         ours = self.ours_in(subfolder)
+        if not ours:
+            return
         for path in ours:
             path.unlink()
-        for folder in sorted({subfolder, *(path.parent for path in ours)} if ours else (), reverse=True):
+        folders = {subfolder, *(path.parent for path in ours)}
+        for folder in sorted(folders, reverse=True):  # the deepest first
             if not folder.is_symlink() and not any(folder.iterdir()):
                 folder.rmdir()
 

@@ -228,13 +228,18 @@ def _members(modules: list[ModuleType], names: Sequence[str]) -> Iterator[tuple[
 
     A module of the user's is hashed whole.
     """
-    for module in modules:
-        ours, library = origins.is_ours(module.__name__), origins.is_library(module.__name__)
-        for name in filter(vars(module).__contains__, names if ours or library else ()):
+    for module in modules:  # which grows, since `torch.nn.functional` is reached through `torch`
+        is_ours = origins.is_ours(module.__name__)
+        if not is_ours and not origins.is_library(module.__name__):
+            continue
+        for name in names:
+            if name not in vars(module):
+                continue
             value = vars(module)[name]
             if isinstance(value, ModuleType):
-                modules += [value] * (value not in modules)
-            elif ours or (callable(value) and not isinstance(value, type) and not is_unpatched(module, name)):
+                if value not in modules:
+                    modules.append(value)
+            elif is_ours or (callable(value) and not isinstance(value, type) and not is_unpatched(module, name)):
                 yield name, value
 
 

@@ -35,8 +35,10 @@ def require_room(what: str, needed: float, advice: str, device: str | torch.devi
 def require_room_to_load(name: str, skeleton: nn.Module, dtype: torch.dtype, device: str | torch.device) -> None:
     """`skeleton` is the model on the meta device."""
     parameters = sum(parameter.numel() for parameter in skeleton.parameters())
-    halved = dtype != torch.bfloat16 and parameters * 2 <= available_bytes(device)
-    advice = f"dtype=bfloat16 needs {parameters * 2 / GB:.1f} GB" if halved else "use a larger machine"
+    in_16_bits = parameters * torch.bfloat16.itemsize
+    advice = "use a larger machine"
+    if dtype != torch.bfloat16 and in_16_bits <= available_bytes(device):
+        advice = f"dtype=bfloat16 needs {in_16_bits / GB:.1f} GB"
     what = f"{name}, with {parameters:,} parameters as {str(dtype).removeprefix('torch.')},"
     require_room(what, parameters * dtype.itemsize, advice, device)
 
@@ -51,11 +53,15 @@ def require_room_to_train(parameters: int, activations: float, processes: int, d
 
 def _cgroup_limits() -> list[int]:
     """Linux's limits on this process's group and on those above it, in either version of cgroups."""
-    membership, files = Path("/proc/self/cgroup"), []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controller, group = line.split(":", 2)
+    membership = Path("/proc/self/cgroup")
+    if not membership.exists():
+        return []
+    files = []
+    for line in membership.read_text().splitlines():
+        _, controller, name = line.split(":", 2)
         if controller in ("", "memory"):
-            for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+            group = Path(name.lstrip("/"))
+            for folder in (group, *group.parents):
                 files += [CGROUPS / folder / "memory.max", CGROUPS / "memory" / folder / "memory.limit_in_bytes"]
     limits = [file.read_text().strip() for file in files if file.exists()]
     return [int(limit) for limit in limits if limit.isdigit()]

@@ -28,9 +28,12 @@ def is_library(module: str) -> bool:
 
 def release(module: str) -> str | None:
     """What tells one installation of a library from another, where a run's identity has no version for it."""
-    places = [] if _package(module) in NAMED else _installed_files(module)
-    files = sorted(file for place in places for file in ([place] if place.is_file() else place.rglob("*.py")))
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    if _package(module) in NAMED:
+        return None
+    files: list[Path] = []
+    for place in _installed_files(module):
+        files += [place] if place.is_file() else place.rglob("*.py")
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)]
     return hashlib.sha256(repr(stamps).encode()).hexdigest() if stamps else None
 
 
@@ -40,8 +43,10 @@ def _installed_files(module: str) -> list[Path]:
         return []
     loaded = sys.modules.get(package)
     spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(package)
-    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-    return [path for path in map(Path, places) if {"site-packages", "dist-packages"} & set(path.parts)]
+    if spec is None:
+        return []
+    places = [Path(place) for place in spec.submodule_search_locations or [spec.origin or ""]]
+    return [place for place in places if "site-packages" in place.parts or "dist-packages" in place.parts]
 
 
 def _package(module: str) -> str:

@@ -4,8 +4,11 @@ import json
 import re
 from typing import Any
 
+# Text that Hydra reads as text without any quotes.
+BARE_WORD = re.compile(r"(?i)(?!(null|true|false|inf|nan)$)[a-z_][a-z0-9_./-]*")
+
 # The keys in these groups are the user's, so Hydra needs `++` to set them.
-OPEN_GROUPS = ("task.options.", "model.options.", "keep.", "extra_arms.", "arms.", "study.")
+OPEN_GROUPS = ("task.options.", "model.options.", "keep.", "extra_arms.", "arms.", "study.", "trainer.")
 
 
 def overrides(config: dict[str, Any], prefix: str = "") -> list[str]:
@@ -15,7 +18,7 @@ def overrides(config: dict[str, Any], prefix: str = "") -> list[str]:
         if isinstance(value, dict):
             found += overrides(value, f"{prefix}{key}.")
         else:
-            force = "++" * prefix.startswith(OPEN_GROUPS)
+            force = "++" if prefix.startswith(OPEN_GROUPS) else ""
             found.append(f"{force}{prefix}{key}={literal(value)}")
     return found
 
@@ -26,11 +29,14 @@ def literal(value: Any) -> str:
         return f"[{','.join(map(literal, value))}]"
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, str) and re.fullmatch(r"(?i)(?!(null|true|false|inf|nan)$)[a-z_][a-z0-9_./-]*", value):
-        return value
     if not isinstance(value, str):
         return json.dumps(value)
-    # A backslash stands for itself, as in a Windows path, except before what it could escape.
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    text = re.sub(r'(\\*)"', r'\1\1\\"', text)
-    return '"' + re.sub(r"(\\+)\Z", r"\1\1", text) + '"'
+    return value if BARE_WORD.fullmatch(value) else _quoted(value)
+
+
+def _quoted(text: str) -> str:
+    """A backslash stands for itself, as in a Windows path. So it is doubled only before what it could escape."""
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # an interpolation
+    text = re.sub(r'(\\*)"', r'\1\1\\"', text)  # a quotation mark
+    text = re.sub(r"(\\+)\Z", r"\1\1", text)  # the closing one
+    return f'"{text}"'

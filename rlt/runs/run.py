@@ -6,14 +6,14 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import yaml
 
 from rlt import backend
-from rlt.runs import folders, provenance, source
-from rlt.runs.export import export, recognise_export
+from rlt.runs import folders, launchers, provenance, source
+from rlt.runs.export import export, export_pdfs, recognise_export
 from rlt.runs.files import (
     FORMAT,
     Row,
@@ -99,13 +99,14 @@ def execute(
     sweep = f"{re.sub(r'[^A-Za-z0-9_]+', '-', label)[-60:].strip('-')}-"
     sweep += provenance.digest(identity | {"config": essence | {"seed": None}})[:8]
     folder = Path(settings.out or f"{root}/{sweep}-seed{settings.seed}").expanduser()
+    line = shlex.join(["python", "-m", command, *presets, *overrides(essence | {"device": settings.device})])
+    if (launch := launchers.find(settings)) and launch.rank > 0:
+        _assist(Run(folder, dict(hashes or {}), None, line, settings.seed), settings, measure)
     with folders.claimed(folder, identity) as ledger:
         write_atomically(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         wanted = settings.logger == "wandb" and not is_logged(folder)
         with tracked(Tracker(folder, command, sweep, config) if wanted else None) as tracker:
-            line = ["python", "-m", command, *presets]
-            line += overrides(essence | {"device": settings.device})
-            run = Run(folder, dict(hashes or {}), tracker, shlex.join(line), settings.seed, _earlier_usage(folder))
+            run = Run(folder, dict(hashes or {}), tracker, line, settings.seed, _earlier_usage(folder))
             if (folder / "trials.jsonl").exists():
                 print("This run has already finished. To measure it anew, choose another out=.", file=sys.stderr)
                 trials, record = read_trials(folder / "trials.jsonl")
@@ -126,7 +127,15 @@ def execute(
             return _conclude(folder, trials, record, analyse, tracker)
 
 
-def rebuild(folder: Path, analysis_of: Callable[[str], Analysis], log: bool) -> Results:
+def _assist(run: Run, settings: RunSettings, measure: Callable[[Run], Any]) -> NoReturn:
+    """A launcher's other processes take part in the fit, which ends them. They write nothing in the run's folder."""
+    if not (run.folder / "trials.jsonl").exists():
+        with backend.plain(settings.backend == "plain"), backend.recording(backend.Usage(announced=True)):
+            measure(run)
+    sys.exit(0)
+
+
+def rebuild(folder: Path, analysis_of: Callable[[str], Analysis], log: bool, pdf: bool = False) -> Results:
     """Recompute a finished run's tables, figures and report from its trials.jsonl alone."""
     path = folder / "trials.jsonl"
     if not path.is_file():
@@ -137,7 +146,10 @@ def rebuild(folder: Path, analysis_of: Callable[[str], Analysis], log: bool) -> 
     with folders.locked(folder) as ledger, tracked(tracker):
         if ledger.is_empty():
             recognise_export(ledger, record["provenance"])
-        return _conclude(folder, trials, record, analyse, tracker)
+        results = _conclude(folder, trials, record, analyse, tracker)
+        if pdf:
+            export_pdfs(results)
+        return results
 
 
 def _earlier_usage(folder: Path) -> backend.Usage:

@@ -27,16 +27,16 @@ def testify(model: nn.Module, outputs: Outputs) -> Row:
     """The record to keep beside the weights. `outputs` runs `model` on its fixed inputs."""
     clean = _run(model, outputs)
     with _jittered(model):
-        drift = (_run(model, outputs) - clean).square().mean((0, 2)).sqrt().cummax(0).values
+        change = _run(model, outputs) - clean
+    by_position = change.square().mean((0, 2)).sqrt()
+    drift = by_position.cummax(0).values  # the largest change up to each position
     tolerance = TOLERANCE * clean.square().mean().sqrt() + MARGIN * drift
     return {"sketch": _as_text(_sketch(clean), 6), "tolerance": _as_text(tolerance, 2)}
 
 
 def require_same(record: Row, model: nn.Module, outputs: Outputs, name: str) -> None:
     try:
-        saved, tolerance = (
-            torch.tensor([*map(float, record[key].split())], device="cpu") for key in ("sketch", "tolerance")
-        )
+        saved, tolerance = _from_text(record["sketch"]), _from_text(record["tolerance"])
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise ValueError(f"the witness in the model.json of {name} is damaged") from error
     with backend.plain():
@@ -82,3 +82,7 @@ def _jittered(model: nn.Module) -> Iterator[None]:
 
 def _as_text(values: Tensor, digits: int) -> str:
     return " ".join(f"{value:.{digits}g}" for value in values.tolist())
+
+
+def _from_text(text: str) -> Tensor:
+    return torch.tensor([float(word) for word in text.split()], device="cpu")

@@ -22,7 +22,7 @@ ARMS = ("identity", "output_state", "decoder_kv", "encoder_memory", "all_channel
 
 
 def sections() -> list[workspaces.Section]:
-    """Only training curves are averaged. W&B would average donor rates across the capability gate."""
+    """Only training curves are averaged. A mean of donor rates would include models below the required accuracy."""
     training = [panels.LinePlot(title=title, y=[key]) for key, title in CURVES.items()]
     interventions = [
         panels.BarPlot(

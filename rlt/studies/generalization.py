@@ -18,6 +18,10 @@ PUBLISHED = {
     ("s5", 32): (0.025, 0.005),
 }
 
+TERMS = {
+    "paper_rlt_rate": "The accuracy that the RLT's paper gives for its own, much larger RLT.",
+    "paper_transformer_rate": "The accuracy that the paper gives for its Transformer.",
+}
 DIFFERENCES = (
     "Our training differs from the paper's. We lengthen programs as validation passes, and supervise the answer "
     "after every token. The paper's runs took 2,000 steps of 512 examples (5,000 for mod5); the table of trainings "
@@ -36,18 +40,22 @@ def analyse(trials: list[Row]) -> Report:
         for row in select(table, task=task, model="rlt", length=length)
     ]
     figure = figures.lines(drawn(table), "length", series="model", panel="task", ylabel="test accuracy", log="x")
-    text = f"Means over all seeds, failures included; a band is the range over seeds. {DIFFERENCES}"
+    text = f"The means are over all seeds, failures included, and a band is the range over seeds. {DIFFERENCES}"
     tables = {"accuracy_spread": table, "accuracy": each_seed(tests, ["length"]), "published": headline}
     sections = [
-        Section("Accuracy by length", text, {"accuracy": figure}, tables),
+        Section("Accuracy by length", text, {"accuracy": figure}, tables, terms=TERMS),
         *_causes(trials),
         *_routes(trials),
         trained,
     ]
-    results = "; ".join(f"{row['task']} {in_words(row)} at {row['length']:,} ({row['windows']})" for row in headline)
-    finding = (
-        f"The RLT's mean test accuracy, with its decoder/encoder/memory windows, is: {results}. " if headline else ""
-    ) + failures(trained)
+    results = "; ".join(f"{in_words(row)} on {row['task']} at length {row['length']:,}" for row in headline)
+    finding = failures(trained)
+    if headline:
+        seen = "; ".join(f"{task} {sizes}" for task, sizes in windows.items())
+        finding = (
+            f"As the mean over seeds, the RLT scores {results}.\nIts decoder, encoder and cross-attention see these "
+            f"numbers of tokens: {seen}. {finding}"
+        )
     summary = {f"{row['task']}/accuracy_at_{row['length']}": row["mean_rate"] for row in headline}
     return Report("How far past its training length does the RLT hold?", finding, summary, sections, headline)
 

@@ -4,10 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import yaml
+from toolz import unique
 
 from rlt.options import Architecture, Condition, TaskChoice
 from rlt.runs.files import Row
-from rlt.runs.results import Report, group
+from rlt.runs.results import Report
 
 FAMILIES = ("rlt", "rlt0", "rlt2", "gru", "transformer")  # any other name for a model is the user's own
 
@@ -34,17 +35,13 @@ def labels_for(name: str, condition: Condition, training: Path | None) -> Row:
 
 def retitled(report: Report, trials: list[Row], study: str, extra: dict[str, str]) -> Report:
     """The report, saying first how its runs differ from those of the study whose name it has."""
-    ran = " and ".join(key["replaced_by"] for key, _ in group(filter(_is_replaced, trials), ["replaced_by"]))
+    ran = " and ".join(unique(row["replaced_by"] for row in trials if "replaced_by" in row))
     changes = "; ".join(f"{module.replace('rlt_', 'rlt.')} {overrides}" for module, overrides in extra.items())
     finding = f"{report.finding} The study's commands were changed: {changes}." if changes else report.finding
     if not ran:
         return replace(report, finding=finding)
     opening = f"This ran {ran}, which is not what the {study} study runs."
     return replace(report, title=f"The {study} study's experiments, run with {ran}", finding=f"{opening} {finding}")
-
-
-def _is_replaced(row: Row) -> bool:
-    return "replaced_by" in row
 
 
 def _family(model: Architecture) -> str:

@@ -1,5 +1,8 @@
 """`study=lookup`: which channel carries the register, and which the table."""
 
+from rlt.reporting.glossary import OUTCOMES
+from rlt.reporting.opening import INTERCHANGE
+from rlt.reporting.parts import Opening
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, select
@@ -19,14 +22,14 @@ def analyse(trials: list[Row]) -> Report:
     ]
     sentences = [
         f"{key['condition']} (capable seeds: {key['seeds']}): "
-        + "; ".join(f"{row['arm']} gives {row['outcome']} in {in_words(row)}" for row in members)
+        + "; ".join(f"{row['arm']} gives {OUTCOMES[row['outcome']]} in {in_words(row)}" for row in members)
         + "."
         for key, members in group(headline, ["condition", "seeds"])
     ]
     text = (
         "A donor differs in both register and table, so that four answers are distinct: the recipient's, the donor's, "
-        "and those with only the donor's register or only its table. Bars are means over the seeds that pass the "
-        "capability gate, on jointly correct pairs. The table of each seed has every model."
+        "and those with only the donor's register or only its table. Bars are means over the seeds that reach the "
+        "required accuracy, on jointly correct pairs. The table of each seed has every model."
     )
     bars = [row | {"rate": row["mean_rate"]} for row in table]
     every = each_seed(select(trials, kind="crossed"), ["length", "step", "arm", "subset", "outcome"])
@@ -34,12 +37,12 @@ def analyse(trials: list[Row]) -> Report:
         Section(
             "Register and table",
             text,
-            {"crossed": figures.outcome_bars(bars, panel="condition")} if bars else {},
+            {"crossed": figures.outcome_bars(bars, panel="condition", first=None)} if bars else {},
             {"crossed_spread": table, "crossed": every},
         ),
         Section(
             "Accuracy by length",
-            "Over all seeds, failures included.",
+            "The means are over all seeds, also those whose training failed.",
             tables={
                 "accuracy_spread": spread(tests, ["condition", "length"]),
                 "accuracy": each_seed(tests, ["length"]),
@@ -50,9 +53,10 @@ def analyse(trials: list[Row]) -> Report:
     ]
     finding = "\n".join(
         [
-            *(sentences or ["No model passed the capability gate, so no conclusion is drawn."]),
+            *(sentences or ["No model reached the required accuracy, so no conclusion is drawn."]),
             failures(trained),
         ]
     )
     summary = {f"{row['condition']}/{row['arm']}/{row['outcome']}": row["mean_rate"] for row in headline}
-    return Report("Which channel carries the register, and which the table?", finding, summary, sections, headline)
+    title = "Which channel carries the register, and which the table?"
+    return Report(title, finding, summary, sections, headline, Opening({"The method": INTERCHANGE}))

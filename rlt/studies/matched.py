@@ -3,8 +3,10 @@
 from itertools import product
 from statistics import fmean
 
-from matplotlib.figure import Figure
-
+from rlt.reporting.glossary import counted, listed
+from rlt.reporting.opening import INTERCHANGE
+from rlt.reporting.parts import Opening
+from rlt.reporting.sheet import Sheet
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, group, percent, select
@@ -14,11 +16,21 @@ GATE = 0.95
 # For the RLT, the input is the prefix as its encoder offers it to later tokens. A GRU cannot reread.
 ARMS = {"output_state": "state", "all_encoder": "input"}
 MATCHING = (
-    "The same task and number of examples, with each model's own supervision. Coconut and "
+    "All models have the same task and number of examples, and each has its own supervision. Coconut and "
     "Huginn never train on a test program; the RLT and the GRU have trained on about 8% of all programs of length 8."
 )
 TITLES = {"state": "the donor's state, once", "input": "the donor's input, from then on"}
 PREFIX, STEPS = "operations at the start in which the pair differs", "steps after the swap"
+TERMS = {
+    "capable": "How many of the seeds reached the required accuracy.",
+    "accuracy_rate": "The mean accuracy over the seeds.",
+    "winner": "The side that wins at more sites.",
+    "sites": "The number of sites at which the state could be swapped.",
+    "state_wins": "The sites at which the donor's state gives most answers.",
+    "input_wins": "The sites at which the donor's input gives most answers.",
+    "state_holds": "The most steps before the answer at which a swap of the state still wins.",
+    "input_needs": "The fewest steps after which a swap of the input wins.",
+}
 
 
 def analyse(trials: list[Row]) -> Report:
@@ -31,18 +43,17 @@ def analyse(trials: list[Row]) -> Report:
     ] + [row for row in select(trials, kind="interventions") if _is_conflict(row)]
     rows = [row | {"differs": _differs(row)} for row in select(rows, outcome="donor")]
     rows.sort(key=lambda row: (row["remaining"], row["differs"]))
-    counted = [row for row in select(rows, subset="jointly_correct") if (row["condition"], row["seed"]) in passed]
-    table = spread(counted, ["condition", "arm", "differs", "remaining"])
+    of_capable = [row for row in select(rows, subset="jointly_correct") if (row["condition"], row["seed"]) in passed]
+    table = spread(of_capable, ["condition", "arm", "differs", "remaining"])
     headline = [_verdict(members, table) for _, members in group(models, ["condition"])]
     capable = [row["model"] for row in headline if row["winner"]]
     pictures = {"matched": _map(table, capable)} if capable else {}
     text = (
         "A step is a token for the RLT and the GRU, a latent slot for Coconut and a recurrence for Huginn. A pair "
-        "differs in its first `differs` operations, and a site is that number with the steps that follow the swap. "
-        f"Cells are means over seeds with at least {percent(GATE)} accuracy, on jointly correct pairs; a model has no "
-        "site where a cell is grey. A side wins at a site if swapping it there gives most answers, and the winner has "
-        "more sites. state_holds is the most steps that a winning state lasted, and input_needs the fewest after "
-        "which the input won. The RLT's input is its encoder's view of the prefix; a GRU has none."
+        "differs in some number of operations at its start, and a site is that number with the steps that follow the "
+        f"swap. Cells are means over seeds with at least {percent(GATE)} accuracy, on jointly correct pairs; a model "
+        "has no site where a cell is hatched. A side wins at a site if swapping it there gives most answers, and the "
+        "winner has more sites. The RLT's input is its encoder's view of the prefix; a GRU has none."
     )
     tables = {
         "matched": headline,
@@ -50,7 +61,7 @@ def analyse(trials: list[Row]) -> Report:
         "swaps": each_seed(rows, ["arm", "differs", "step", "remaining", "subset"]),
     }
     sections = [
-        Section("State against input", text, pictures, tables),
+        Section("State against input", text, pictures, tables, terms=TERMS),
         Section(
             "The models",
             MATCHING,
@@ -61,7 +72,20 @@ def analyse(trials: list[Row]) -> Report:
     summary = {
         f"{row['model']}/{key}": row[key] for row in headline for key in ("winner", "state_holds", "input_needs")
     }
-    return Report("State or input: which wins?", "\n".join(map(_sentence, headline)), summary, sections, headline)
+    finding, opening = "\n".join([_answer(headline), *map(_sentence, headline)]), Opening({"The method": INTERCHANGE})
+    return Report("State or input: which wins?", finding, summary, sections, headline, opening)
+
+
+def _answer(verdicts: list[Row]) -> str:
+    sides = {"state": "the state", "input": "the input", "neither": "neither"}
+    found = [
+        f"{words} in {listed([row['model'] for row in winning])}"
+        for side, words in sides.items()
+        if (winning := select(verdicts, winner=side))
+    ]
+    if not found:
+        return "No model reached the required accuracy."
+    return f"When a model's state and its input disagree, the side that wins more often is {', and '.join(found)}."
 
 
 def _is_conflict(row: Row) -> bool:
@@ -79,7 +103,7 @@ def _differs(row: Row) -> int:
     return row["step"] // 2 * 2 + 2 if row["model"] == "coconut" else row["step"]
 
 
-def _map(table: list[Row], models: list[str]) -> Figure:
+def _map(table: list[Row], models: list[str]) -> Sheet:
     """A panel for each model and arm, on one grid. A model has no number at a site that it lacks."""
     rates = {(row["condition"], row["arm"], row["differs"], row["remaining"]): row["mean_rate"] for row in table}
     prefixes, steps = (sorted({row[key] for row in table}) for key in ("differs", "remaining"))
@@ -101,9 +125,13 @@ def _models(trials: list[Row]) -> list[Row]:
 
 def _verdict(seeds: list[Row], table: list[Row]) -> Row:
     name = seeds[0]["condition"]
-    state, given = ([row for row in select(table, condition=name, arm=arm) if row["seeds"]] for arm in TITLES)
-    by_state, by_input = ([row["remaining"] for row in side if row["mean_rate"] > 0.5] for side in (state, given))
-    winner = "neither" if len(by_state) == len(by_input) else "state" if len(by_state) > len(by_input) else "input"
+    state = [row for row in select(table, condition=name, arm="state") if row["seeds"]]
+    given = [row for row in select(table, condition=name, arm="input") if row["seeds"]]
+    by_state = [row["remaining"] for row in state if row["mean_rate"] > 0.5]
+    by_input = [row["remaining"] for row in given if row["mean_rate"] > 0.5]
+    winner = "state" if len(by_state) > len(by_input) else "input"
+    if len(by_state) == len(by_input):
+        winner = "neither"
     return {
         "model": name,
         "parameters": seeds[0]["parameters"],
@@ -122,8 +150,9 @@ def _verdict(seeds: list[Row], table: list[Row]) -> Row:
 
 def _sentence(row: Row) -> str:
     if row["winner"] is None:
-        return f"{row['model']} fails the capability gate, so no conclusion is drawn."
-    holds = f", up to {row['state_holds']} steps before the answer" if row["state_holds"] else ""
+        return f"{row['model']} falls short of the required accuracy, so no conclusion is drawn."
+    holds = f", even {counted(row['state_holds'], 'step')} before the answer" if row["state_holds"] else ""
     given = "it cannot reread its input" if row["input_wins"] is None else f"the input wins at {row['input_wins']}"
-    seeds = f"{row['capable']} of {row['seeds']} seeds pass the gate"
-    return f"{row['model']} ({seeds}): the state wins at {row['state_wins']} of {row['sites']} sites{holds}; {given}."
+    seeds = f"{row['capable']} of {row['seeds']} seeds reach the required accuracy"
+    wins = f"the state wins at {row['state_wins']} of {row['sites']} sites{holds}"
+    return f"In {row['model']}, where {seeds}, {wins}; {given}."

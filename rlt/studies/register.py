@@ -3,6 +3,10 @@
 from collections import Counter
 
 from rlt.mechanism.programs.interchange import CHECKED
+from rlt.mechanism.programs.subject import REGISTER
+from rlt.reporting.glossary import words
+from rlt.reporting.opening import INTERCHANGE
+from rlt.reporting.parts import Opening
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Report, Section, select
@@ -18,6 +22,7 @@ PUBLISHED = {
     "all_encoder": "0/512, 1/501",
     "all_channels": "512/512, 501/501",
 }
+AXES = {"length": "length of the input", "step": "tokens read before the swap", "arm": "taken from the donor"}
 
 
 def analyse(trials: list[Row]) -> Report:
@@ -39,7 +44,8 @@ def analyse(trials: list[Row]) -> Report:
     finding, headline = _finding(select(trials, kind="summary", command="rlt.intervene"), sections[0])
     summary = {f"donor_rate/{row['arm']}": row["mean_rate"] for row in headline}
     sections += [trained, checks(trials)]
-    return Report("What carries the RLT's register?", f"{finding} {failures(trained)}", summary, sections, headline)
+    finding, opening = f"{finding} {failures(trained)}", Opening({"The method": f"{INTERCHANGE} {REGISTER}"})
+    return Report("What carries the RLT's register?", finding, summary, sections, headline, opening)
 
 
 def _finding(runs: list[Row], swaps: Section) -> tuple[str, list[Row]]:
@@ -49,13 +55,15 @@ def _finding(runs: list[Row], swaps: Section) -> tuple[str, list[Row]]:
     name = runs[0]["condition"]
     seeds, passed = len(select(runs, condition=name)), select(runs, condition=name, passed_gate=True)
     if not passed:
-        return f"No seed of {name} passed the capability gate, so no conclusion is drawn about it.", []
-    ((carrier, count),), length = Counter(row["carrier"] for row in passed).most_common(1), passed[0]["length"]
+        return f"No seed of {name} reached the required accuracy, so no conclusion is drawn about it.", []
+    carrier, count = Counter(row["carrier"] for row in passed).most_common(1)[0]
+    length = passed[0]["length"]
     headline = select(swaps.tables["swap_spread"], condition=name, length=length)
     arms = "; ".join(f"{row['arm']} {in_words(row)}" for row in headline if row["arm"] not in CHECKED)
     return (
-        f"{carrier or 'No single arm'} carries the register in {count} of {seeds} seeds of {name}. Donor answers at "
-        f"length {length}, as the mean and range over the {len(passed)} that pass the capability gate: {arms}."
+        f"{carrier or 'No single arm'} carries the register in {count} of {seeds} seeds of {name}.\nThese are the "
+        f"rates of donor answers at length {length}, as the mean and range over the {len(passed)} that reach the "
+        f"required accuracy: {arms}."
     ), headline
 
 
@@ -63,23 +71,26 @@ def _swaps(trials: list[Row], swapped: list[Row]) -> Section:
     def of(kind: str, outcome: str, by: str) -> list[Row]:
         return spread(select(swapped, kind=kind, subset="jointly_correct", outcome=outcome), ["condition", by, "arm"])
 
-    table, positions, controls = (
-        of("interventions", "donor", "length"),
-        of("positions", "donor", "step"),
-        of("controls", "recipient", "length"),
-    )
+    table = of("interventions", "donor", "length")
+    positions = of("positions", "donor", "step")
+    controls = of("controls", "recipient", "length")
     as_published = all(row.get("as_published", True) for row in select(swapped, condition="rlt"))
     for row in table:
         is_the_study = (row["condition"], row["length"]) == ("rlt", 16) and as_published
         row["published"] = PUBLISHED.get(row["arm"]) if is_the_study else None
-    pictures = {"swaps": figures.heat_map(drawn(table), "length", "arm", panel="condition", label="donor answers")}
+    pictures = {
+        "swaps": figures.heat_map(
+            drawn(table), "length", "arm", panel="condition", label="donor answers", axis_labels=AXES
+        )
+    }
     if positions:
         pictures["positions"] = figures.heat_map(
-            drawn(positions), "step", "arm", panel="condition", label="donor answers"
+            drawn(positions), "step", "arm", panel="condition", label="donor answers", axis_labels=AXES
         )
     text = (
-        "Donor answers among jointly correct pairs, over the seeds that pass the capability gate. The controls count "
-        "recipient answers instead. The table of each seed has every model, with counts and exact intervals."
+        "The figures show the share of jointly correct pairs that give the donor's answer, as the mean over the "
+        "seeds that reach the required accuracy. The controls count recipient answers instead. The table of each "
+        "seed has every model, with counts and exact intervals."
     )
     every = each_seed(select(trials, kind="interventions"), ["length", "step", "arm", "subset", "outcome"])
     tables = {
@@ -94,14 +105,18 @@ def _swaps(trials: list[Row], swapped: list[Row]) -> Section:
 def _readouts(probed: list[Row]) -> list[Section]:
     rows = select(probed, kind="probes") + [row for row in select(probed, kind="lenses") if row["lens"] != "probe"]
     table = spread(rows, ["condition", "channel", "lens", "step"])
-    curves = [row | {"panel": f"{row['condition']}: {row['channel']}"} for row in drawn(table)]
-    figure = figures.lines(curves, "step", series="lens", panel="panel", ylabel="register read")
-    text = "The register at each step, read from held-out programs, over the seeds that pass the capability gate."
+    curves = [row | {"panel": f"{row['condition']}: {words(row['channel'])}"} for row in drawn(table)]
+    figure = figures.lines(
+        curves, "step", series="lens", panel="panel", xlabel="tokens read", ylabel="register read correctly"
+    )
+    text = "The register at each step, read from held-out programs, over the seeds that reach the required accuracy."
     sections = [Section("Probes and lenses", text, {"readouts": figure}, {"readout_spread": table})]
     if searched := select(probed, kind="subspaces", split="test", subset="all", outcome="donor"):
         table = spread(searched, ["condition", "arm", "rank"])
         curves = [row for row in drawn(table) if row["arm"] != "full"]
-        figure = figures.lines(curves, "rank", series="arm", panel="condition", ylabel="donor answers")
+        figure = figures.lines(
+            curves, "rank", series="arm", panel="condition", xlabel="dimensions swapped", ylabel="donor answers"
+        )
         ranks = [
             {key: row[key] for key in ("condition", "seed", "smallest_rank")} for row in select(probed, kind="summary")
         ]

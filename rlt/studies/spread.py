@@ -14,8 +14,10 @@ def spread(rows: Iterable[Row], by: Sequence[str]) -> list[Row]:
     table = []
     for key, members in group(rows, by):
         rates = [row["rate"] for row in members if row["rate"] is not None]
-        found = (fmean(rates), min(rates), max(rates)) if rates else (None,) * 3
-        table.append(key | {"seeds": len(rates)} | dict(zip(("mean_rate", "min_rate", "max_rate"), found, strict=True)))
+        row = key | {"seeds": len(rates), "mean_rate": None, "min_rate": None, "max_rate": None}
+        if rates:
+            row |= {"mean_rate": fmean(rates), "min_rate": min(rates), "max_rate": max(rates)}
+        table.append(row)
     return table
 
 
@@ -35,7 +37,7 @@ def each_seed(rows: Iterable[Row], keys: Sequence[str]) -> list[Row]:
 
 
 def capable(trials: list[Row], command: str) -> list[Row]:
-    """The rows of `command` from models that passed its capability gate, at the row's own length if it has one."""
+    """The rows of `command` from models with its required accuracy, at the row's own length if it has one."""
 
     def run(row: Row) -> tuple:
         return row["condition"], row["seed"], row["index"]
@@ -50,25 +52,26 @@ def capable(trials: list[Row], command: str) -> list[Row]:
 def trainings(trials: list[Row]) -> Section:
     keys = ("condition", "seed", "parameters", "windows", "steps", "examples", "passed_gate")
     rows = [{key: row[key] for key in keys} for row in select(trials, kind="summary", command="rlt.train")]
-    gates = [
-        key
-        | {"seeds": len(members), "passed_gate": sum(row["passed_gate"] for row in members)}
-        | {
-            "min_steps": min(row["steps"] for row in members),
-            "max_steps": max(row["steps"] for row in members),
-        }
-        for key, members in group(rows, ["condition", "parameters", "windows"])
-    ]
+    gates = []
+    for key, members in group(rows, ["condition", "parameters", "windows"]):
+        steps = [row["steps"] for row in members]
+        passed = sum(row["passed_gate"] for row in members)
+        gates.append(
+            key | {"seeds": len(members), "passed_gate": passed, "min_steps": min(steps), "max_steps": max(steps)}
+        )
     text = (
-        "Every training, with those that failed their gate. An RLT's windows are the positions that its decoder, its "
-        "encoder and its cross-attention see. Each run has its own folder and report under runs/."
+        "These are all the trainings, also those that missed their required accuracy. An RLT's windows are the "
+        "positions that its decoder, its encoder and its cross-attention see. Each run has its own folder and report "
+        "under runs/."
     )
-    return Section("Trainings", text, tables={"gates": gates, "trainings": rows})
+    terms = {"passed_gate": "Whether the training, or how many of the seeds, reached the required accuracy."}
+    return Section("Trainings", text, tables={"gates": gates, "trainings": rows}, terms=terms)
 
 
 def checks(trials: list[Row]) -> Section:
     """A tolerance follows the size of the logits, so each row has that of its largest error."""
-    rows, checked = [], [row | {"exact": not row["tolerance"]} for row in select(trials, kind="run_check")]
+    checked = [row | {"exact": not row["tolerance"]} for row in select(trials, kind="run_check")]
+    rows = []
     for _, members in group(checked, ["condition", "command", "exact"]):
         worst = max(members, key=lambda row: row["error"])
         where = {key: worst[key] for key in ("condition", "command", "tolerance")}
@@ -86,4 +89,6 @@ def failures(section: Section) -> str:
         for row in section.tables["gates"]
         if row["passed_gate"] < row["seeds"]
     ]
-    return f"Failed the training gate: {', '.join(failed)}." if failed else "Every training passed its gate."
+    if failed:
+        return f"These trainings missed their required accuracy: {', '.join(failed)}."
+    return "Every training reached its required accuracy."

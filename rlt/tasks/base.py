@@ -1,9 +1,10 @@
 """What a task is: symbols, answers, a sampler and an exact solver."""
 
 import inspect
+import math
 import re
-from collections.abc import Collection, Iterable
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 from jaxtyping import Int
@@ -17,11 +18,18 @@ BLOCK = 64  # programs are drawn in blocks, so that program i is the same howeve
 TASKS: dict[str, type["Task"]] = {}
 
 
+class Fault(NamedTuple):
+    """Where a program breaks its task's grammar. A position past its last token means that it ends too early."""
+
+    position: int
+    expected: str
+
+
 class Task:
     """A state machine over symbols. Defining a subclass with a `name` is all it takes to add one.
 
     A simple task gives `symbols`, `answers` and `step`, and starts in answer 0. A task whose state holds
-    more than its answer overrides `solve`; one with a grammar, `sample` and `expects` as well.
+    more than its answer overrides `solve`; one with a grammar, `sample` and `expects` (or `fault`) as well.
     """
 
     name: ClassVar[str]
@@ -29,6 +37,10 @@ class Task:
     answers: tuple[str, ...]
     preamble = 0  # tokens that come before the part that `length` counts
     stride = 1  # lengths are 1, 1 + stride, 1 + 2 * stride, ...
+    usual_length = 16  # of an experiment's pairs, unless the user gives one
+    first_site = 1  # the fewest counted tokens in which a donor can differ from its recipient
+    uniform_answers = True  # false: accuracy is reported beside the share of the commonest answer
+    answers_at_once = True  # false: the answer is several tokens, which the model reads as it writes them
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -50,8 +62,23 @@ class Task:
     def sample(self, rng: np.random.Generator, count: int, length: int) -> Programs:
         return rng.integers(len(self.symbols), size=(count, length))
 
+    def sample_to_train(self, rng: np.random.Generator, count: int, length: int) -> Programs:
+        """A training batch. Validation and tests always come from `sample`."""
+        return self.sample(rng, count, length)
+
+    def alternatives(self, rng: np.random.Generator, programs: Programs) -> Programs:
+        """For each program a new one, any prefix of which can stand in for the same prefix of the old."""
+        return self.sample(rng, len(programs), programs.shape[1] - self.preamble)
+
     def expects(self, position: int, symbol: int) -> str | None:
         """What should stand at this position, if this symbol may not."""
+        return None
+
+    def fault(self, program: Sequence[int]) -> Fault | None:
+        """The first break of the grammar. Override this where what may come next depends on earlier tokens."""
+        for position, symbol in enumerate(program):
+            if expected := self.expects(position, symbol):
+                return Fault(position, expected)
         return None
 
     def hybrids(self, recipient: Programs, donor: Programs, read: int) -> dict[str, np.ndarray]:
@@ -81,6 +108,14 @@ class Task:
     def vocabulary(self) -> int:
         return len(self.symbols) + 1
 
+    def size(self, length: int) -> int:
+        """The tokens in a program of this length."""
+        return self.preamble + length
+
+    def answer_size(self, length: int) -> int:
+        """How many of a program's last answers make up its whole answer."""
+        return 1
+
     def tokens(self, programs: Programs) -> Programs:
         """What a model reads: the start token, which has the last id, and then the program."""
         return np.insert(programs, 0, len(self.symbols), axis=1)
@@ -88,8 +123,12 @@ class Task:
     def draw(self, count: int, length: int, seed: int, *address: int | str) -> Programs:
         """The first `count` programs of the stream at an address, such as "validation" or "test"."""
         self.require_length(length)
-        streams = (generator(seed, *address, length, block) for block in range(-(-count // BLOCK)))
-        return np.concatenate([self.sample(rng, BLOCK, length) for rng in streams])[:count]
+        return _in_blocks(lambda rng: self.sample(rng, BLOCK, length), count, seed, *address, length)
+
+    def draw_alternatives(self, count: int, program: Programs, seed: int, *address: int | str) -> Programs:
+        """The first `count` alternatives to one program, which is given as a batch of one."""
+        copies, length = program.repeat(BLOCK, axis=0), program.shape[1] - self.preamble
+        return _in_blocks(lambda rng: self.alternatives(rng, copies), count, seed, *address, length)
 
     def specimens(self, count: int, length: int, purpose: str) -> Programs:
         """Fixed inputs of about this length, on which to try a model where no answer is needed."""
@@ -98,6 +137,14 @@ class Task:
     def require_length(self, length: int) -> None:
         if (length - 1) % self.stride:
             raise ValueError(f"{self.name} has no program of length {length}; try {self.fit_length(length)}")
+
+    def require_one_answer(self) -> None:
+        """For experiments that swap in the middle of a program and judge the answer at its end."""
+        if not self.answers_at_once:
+            raise ValueError(
+                f"this experiment needs one answer at a program's end, and {self.name} writes several; study it on "
+                "its minimal pairs, with python -m rlt.patch checkpoint=NAME or python -m rlt model=NAME"
+            )
 
     def fit_length(self, length: int) -> int:
         """The longest possible length up to this one."""
@@ -108,6 +155,9 @@ class Task:
 
     def parse(self, text: str) -> list[int]:
         """A program from its text, in any letter case, with spaces or commas between tokens that need them."""
+        return self._checked(self._symbols_in(text))
+
+    def _symbols_in(self, text: str) -> list[int]:
         words = re.findall(r"[^\s,;\ufeff]+", text)
         ids = {symbol.casefold(): index for index, symbol in enumerate(self.symbols)}
         words = [part for word in words for part in ([word] if word.casefold() in ids else _cut_up(word, ids))]
@@ -118,11 +168,19 @@ class Task:
             if (symbol := ids.get(word.casefold())) is None:
                 known = " ".join(self.symbols[:30]) + " ..." * (len(self.symbols) > 30)
                 raise ValueError(f"token {position + 1}, {word!r:.40}, is not in the {self.name} task: {known}")
-            if wanted := self.expects(position, symbol):
-                raise ValueError(f"token {position + 1}, {word!r}, is out of place: expected {wanted}")
             program.append(symbol)
-        if len(program) <= self.preamble or (len(program) - self.preamble - 1) % self.stride:
-            raise ValueError(f"the program ends too early, after {words[-1]!r}" if words else "the program is empty")
+        if not program:
+            raise ValueError("the program is empty")
+        return program
+
+    def _checked(self, program: list[int]) -> list[int]:
+        fault, counted = self.fault(program), len(program) - self.preamble
+        if fault and fault.position < len(program):
+            word = self.symbols[program[fault.position]]
+            raise ValueError(f"token {fault.position + 1}, {word!r}, is out of place: expected {fault.expected}")
+        if fault or counted < 1 or (counted - 1) % self.stride:
+            hint = f": expected {fault.expected}" if fault else ""
+            raise ValueError(f"the program ends too early, after {self.symbols[program[-1]]!r}{hint}")
         return program
 
 
@@ -144,8 +202,14 @@ class FileTask(Task):
     def _refuse(self) -> NoReturn:
         raise ValueError(
             f"this model was trained on files (task={self.name}), so there is no sampler to draw programs from; "
-            "study it on pairs of your own, with python -m rlt model=RUN prompts=FILE"
+            "study it on pairs of your own, with python -m rlt model=RUN prompts=FILE, "
+            "or on running text, with python -m rlt.swap_text"
         )
+
+
+def _in_blocks(make: Callable[[np.random.Generator], Programs], count: int, seed: int, *address: int | str) -> Programs:
+    blocks = [make(generator(seed, *address, block)) for block in range(math.ceil(count / BLOCK))]
+    return np.concatenate(blocks)[:count]
 
 
 def _cut_up(word: str, symbols: Collection[str]) -> list[str]:

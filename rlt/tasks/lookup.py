@@ -7,7 +7,8 @@ from rlt.tasks.register import Register
 
 
 class Lookup(Task):
-    """The register task, with a table to read from: `a=2 b=4 c=0 d=1 +b neg +1 +a` gives 4.
+    """A table gives each key a value. Then a register starts at 0, and each token adds a number or a key's value to
+    it, or negates it, modulo five: `a=2 b=4 c=0 d=1 +b neg +1 +a` gives 4.
 
     The keys are bound first, in alphabetical order, and length counts the operations after them. Half of
     the sampled operations add a key's value.

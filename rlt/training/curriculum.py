@@ -8,28 +8,37 @@ from rlt.models.recurrent import rows_at_once
 from rlt.options import Curriculum, TrainingRecipe
 from rlt.seeding import generator
 from rlt.tasks import Programs, Task
-from rlt.training.loop import Batch, StepData
+from rlt.training.steps import WHOLE, Batch, Part, StepData
 
 
 class CurriculumData(StepData):
     """A batch is tokens, and the exact answer after each token of the program."""
 
     def __init__(self, task: Task, curriculum: Curriculum, recipe: TrainingRecipe, seed: int) -> None:
-        super().__init__()
+        super().__init__(recipe.batch_size)
         self.task, self.curriculum, self.recipe, self.seed = task, curriculum, recipe, seed
-        self.maximum = task.fit_length(curriculum.start or curriculum.longest)
+        self.first = self.maximum = task.fit_length(curriculum.start or curriculum.longest)
+
+    def setup(self, stage: str) -> None:
+        trainer = self.learner.trainer
+        if stage == "fit" and trainer.global_step == 0:
+            self.maximum = self.first
+        if stage == "fit" and trainer.limit_val_batches == 0 and self.first < self.curriculum.longest:
+            raise ValueError("without validation the programs would never get longer; use curriculum=direct")
 
     @property
-    def at_full_length(self) -> bool:
-        return self.maximum == self.curriculum.longest
+    def validated_length(self) -> int:
+        """In a training, the longest so far. `trainer.validate` judges a model at the full length."""
+        return self.curriculum.longest if self.trainer and self.trainer.state.fn == "validate" else self.maximum
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int, part: Part = WHOLE) -> Batch:
         rng = generator(self.seed, "train", step)
         lengths = range(self.task.fit_length(self.curriculum.shortest), self.maximum + 1, self.task.stride)
-        return self._with_answers(self.task.sample(rng, self.recipe.batch_size, int(rng.choice(lengths))))
+        programs = self.task.sample_to_train(rng, part.passes * self.batch_size, int(rng.choice(lengths)))
+        return self._with_answers(part.of(programs))
 
     def validation(self) -> list[Batch]:
-        programs = self.task.draw(self.recipe.validation_programs, self.maximum, self.seed, "validation")
+        programs = self.task.draw(self.recipe.validation_programs, self.validated_length, self.seed, "validation")
         rows = rows_at_once(programs.shape[1])
         return [self._with_answers(programs[start : start + rows]) for start in range(0, len(programs), rows)]
 

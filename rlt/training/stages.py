@@ -8,8 +8,10 @@ from torch import Tensor
 from rlt import backend, checkpoint
 from rlt.causal.checks import is_same
 from rlt.models.footprint import layer_parameters, training_footprint
+from rlt.models.fused import compiling
 from rlt.models.recurrent import Recurrent
 from rlt.options import TrainSettings
+from rlt.reporting.columns import HISTORY
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.memory import require_room_to_train
@@ -18,6 +20,7 @@ from rlt.runs.run import Run
 from rlt.runs.weights import evaluation_mode, fingerprint
 from rlt.seeding import seeded_torch
 from rlt.tasks import Task
+from rlt.training.imports import import_lightning
 
 ROOT = "checkpoints/local"
 TRIED_LENGTH = 8  # of the programs on which a plugin's model is tried first
@@ -37,14 +40,22 @@ def first_model(settings: TrainSettings, task: Task, tokens: int) -> Recurrent:
     require_room_to_train(parameters, activations, recipe.processes, settings.device, copies)
     with seeded_torch(settings.seed, "weights"):
         model = checkpoint.build(config, task)
-    if not is_ours:
-        _require_causal(model, task)
+    require_causal(model, task)
     return model
 
 
+def prepare(settings: TrainSettings) -> None:
+    """Import Lightning. On a first run, the CPU kernels compile meanwhile."""
+    if settings.model.kind in ("rlt", "transformer") and settings.device == "cpu" and settings.backend != "plain":
+        compiling.start_early()
+    import_lightning()
+
+
 @torch.no_grad()
-def _require_causal(model: Recurrent, task: Task) -> None:
+def require_causal(model: Recurrent, task: Task) -> None:
     """A model that sees later tokens would read its targets or its padding, and its loss would look like any other."""
+    if type(model).__module__.startswith("rlt."):
+        return
 
     def logits(tokens: Tensor) -> Tensor:
         with evaluation_mode(model), backend.plain(), seeded_torch(0, "noise"):
@@ -66,7 +77,7 @@ def save(run: Run, settings: TrainSettings, trained: checkpoint.Checkpoint, outc
     """Write the checkpoint, and move the model to the run's device. Gives the trial that describes the training."""
     model, task = trained.model, trained.task
     outcome = outcome | {
-        "examples": outcome["steps"] * settings.training.batch_size,
+        "examples": outcome["steps"] * settings.rows_per_step,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
     }
     with backend.plain(settings.device != "cpu"):  # a run on a GPU need not compile the CPU's kernels
@@ -81,5 +92,5 @@ def history_section(history: list[Row], curves: Mapping[str, str], text: str) ->
     points = [
         {"step": row["step"], "curve": name, "value": row[key]} for key, name in curves.items() for row in history
     ]
-    figure = figures.lines(points, "step", "value", panel="curve", ylabel=" ")
-    return Section("Training", text, {"training": figure}, {"history": history})
+    figure = figures.lines(points, "step", "value", panel="curve", xlabel="training steps", ylabel=" ")
+    return Section("Training", text, {"training": figure}, {"history": history}, terms=HISTORY)

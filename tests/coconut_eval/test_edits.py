@@ -9,8 +9,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import coconut_eval
 import rlt
 from coconut_eval.latent import loop
-from coconut_eval.latent.matmul import multiply
 from rlt import backend
+from rlt.matmul import multiply
 
 PROMPTS = [[5, 9, 14, 3, 22, 7], [8, 2, 31]]
 
@@ -79,7 +79,7 @@ def test_both_ways_agree_on_a_trainable_bias_beside_frozen_weights(network):
 
 
 def test_the_product_has_the_derivatives_and_batching_of_torch(monkeypatch):
-    monkeypatch.setattr("coconut_eval.latent.matmul.SMALL_MATRIX", 0)
+    monkeypatch.setattr("rlt.matmul.SMALL_MATRIX", 0)
     torch.manual_seed(0)
     rows, matrices = torch.randn(2, 3), torch.randn(4, 3, 5)
     torch.testing.assert_close(torch.vmap(multiply, (None, 0))(rows, matrices), rows @ matrices)

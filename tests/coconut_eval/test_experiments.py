@@ -22,6 +22,7 @@ from coconut_eval.study.materials import Materials
 from rlt.runs.files import read_rows
 from rlt.runs.results import Report, Section, select
 from rlt.runs.run import Run
+from tests.readability import unexplained
 
 LENS = {"first": 2, "most": 4}
 QUICK = {"pairs": 12, "lens": LENS, "edit": {"validation_pairs": 4, "strengths": [1.0]}}
@@ -84,14 +85,26 @@ def test_an_edit_run_reuses_an_earlier_runs_lenses(whole, tmp_path, monkeypatch)
     assert again.tables["edits"] == whole.tables["edits"]
 
 
+def test_each_browsed_trial_has_the_questions_of_its_own_pair(whole):
+    assert not unexplained(whole)
+    groups = [one for section in whole.sections for one in section.trials]
+    judged = [(trial, one.pairs[trial["pair"]]) for one in groups for trial in one.trials]
+    for side in ("recipient", "donor"):
+        answers = [
+            (trial["answer"], pair._asdict()[f"{side}_answer"]) for trial, pair in judged if trial["outcome"] == side
+        ]
+        assert len(answers) > 100 and all(said == expected for said, expected in answers)
+
+
 def test_with_no_solved_pair_every_intervention_fails_the_gate_and_keeps_its_tables(whole):
     wrong = {"jointly_correct": False, "donor_correct": False}
     report = analyse([row | wrong if "jointly_correct" in row else row for row in whole.trials])
     assert whole.summary["passed_gate"] and not report.summary["passed_gate"]
     assert (
-        "fails the capability gate of 95.0%: it solves 12/24" in report.finding and "slots give" not in report.finding
+        "falls short of the required accuracy of 95.0%: it solves 12/24" in report.finding
+        and "slots give" not in report.finding
     )
-    assert sum("fails the capability gate" in section.text for section in report.sections) == 3
+    assert sum("falls short of the required accuracy" in section.text for section in report.sections) == 3
     assert select(report.tables["interventions"], subset="all") == select(whole.tables["interventions"], subset="all")
     assert all(row["rate"] is None for row in select(report.tables["interventions"], subset="jointly_correct"))
 
@@ -103,7 +116,9 @@ def test_the_gate_counts_prompts_and_withholds_the_used_slot(gate, slot):
         | {"recipient_correct": True, "donor_correct": bool(pair)}
         for pair in (0, 1)
     ]
-    report = gated(Report("swaps", "Slot 2 is used.", {"sum_used_slot": 2}, [Section("Swaps", "")]), solved, gate)
+    report = gated(
+        Report("swaps", "Slot 2 is used.", {"sum_used_slot": 2}, [Section("Swaps", "")]), "slots", solved, gate
+    )
     assert (report.summary["sum_used_slot"], "Slot 2" in report.finding) == (slot, bool(slot))
 
 

@@ -18,7 +18,7 @@ from coconut_eval import stories
 from coconut_eval.families.codi import CodiVocabulary
 from coconut_eval.latent import loop
 from coconut_eval.latent.tokens import END, LATENT, START
-from coconut_eval.loading.checkpoints import load_base
+from coconut_eval.loading.bases import load_base
 from coconut_eval.looped import LoopedCoconut, PaddedCoconut
 from coconut_eval.settings import TrainSettings
 from coconut_eval.study.interchange import replayed, slots_of
@@ -161,7 +161,7 @@ def test_codi_on_llama_equals_unmerged_adapters_and_its_lenses_read_before_the_p
     run = Rollout(LoopedCoconut(model), torch.tensor([prompt]))
     close(slots_of(run)[0], slots)
     close(slots_of(run, before_projector=True)[0], outputs)
-    close(lens.read(run, 1, -1, None)["logit"][0], network.lm_head(outputs[1])[:-1])
+    close(lens.read(run, [1], -1, None)["logit"][0, 0], network.lm_head(outputs[1])[:-1])
     check_model(run.model, QUESTIONS)
 
 

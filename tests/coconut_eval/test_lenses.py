@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from coconut_eval.latent import matmul
 from coconut_eval.latent.tokens import END, START
 from coconut_eval.looped import LoopedCoconut, PaddedCoconut
 from coconut_eval.settings import LensSettings
 from coconut_eval.study import jacobians, lens_fits
+from rlt import matmul
 from rlt.mechanism.bench import Bench
 from rlt.mechanism.jacobians import summed
 from rlt.runs.run import Run
@@ -67,17 +67,19 @@ def test_a_fit_doubles_until_its_halves_agree(tiny, tmp_path, tolerance, sizes):
 def test_an_interrupted_fit_resumes_exactly_and_repeats_nothing(tiny, tmp_path, monkeypatch):
     expected, calls = fit(tiny, tmp_path / "whole"), []
 
-    def counted(model, prompt):
-        calls.append(prompt)
+    def counted(model, *prompts):
+        calls.append(prompts)
         if len(calls) == 6:
             raise KeyboardInterrupt
-        return jacobians.jacobians(model, prompt)
+        return jacobians.jacobians(model, *prompts)
 
     monkeypatch.setattr(lens_fits, "jacobians", counted)
     with pytest.raises(KeyboardInterrupt):
         fit(tiny, tmp_path / "cut")
     mean, record = fit(tiny, tmp_path / "cut")
-    assert torch.equal(mean, expected[0]) and record == expected[1] and len(calls) == 9
+    assert torch.equal(mean, expected[0]) and record == expected[1]
+    del calls[5]  # the one that was interrupted
+    assert sorted(prompt for prompts in calls for prompt in prompts) == sorted(PROMPTS[:8])
 
 
 def test_shards_merge_into_the_whole_fit(tiny, tmp_path, monkeypatch):

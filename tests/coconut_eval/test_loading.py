@@ -16,7 +16,8 @@ from coconut_eval import load
 from coconut_eval.families import gpt2
 from coconut_eval.latent.tokens import END, END_OF_TEXT, LATENT, START
 from coconut_eval.loading import sources
-from coconut_eval.loading.checkpoints import load_base, save
+from coconut_eval.loading.bases import load_base
+from coconut_eval.loading.checkpoints import save
 
 WTE = "base_causallm.transformer.wte.weight"
 BIAS = "base_causallm.transformer.h.1.mlp.c_fc.bias"

@@ -51,7 +51,7 @@ def test_the_loop_matches_the_original_code(shared, checkpoint, together):
 def test_a_model_that_solves_nothing_fails_the_gate(checkpoint, tmp_path):
     options = {"latents": 6, "pairs": 4, "max_new_tokens": 3, "logger": "none", "out": str(tmp_path)}
     results = coconut_eval.run("conflict", checkpoint=str(checkpoint), **options)
-    assert results.finding.startswith("The model fails the capability gate")
+    assert results.finding.startswith("The model falls short of the required accuracy")
 
 
 def test_the_engine_runs_at_the_real_size_on_text_answers(checkpoint, tmp_path):

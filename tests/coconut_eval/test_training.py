@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,8 @@ from coconut_eval.latent.tokens import END
 from coconut_eval.settings import MatchedSettings, TrainSettings
 from coconut_eval.training import registers
 from coconut_eval.training import run as training
-from coconut_eval.training.curriculum import Curriculum, StagedData, StagedLearner
+from coconut_eval.training.curriculum import Curriculum, StagedData
+from coconut_eval.training.learner import StagedLearner
 from rlt.runs.results import select
 from rlt.settings import Recipe
 
@@ -38,14 +41,16 @@ def test_each_stage_drops_a_step_and_the_last_drops_all(tiny):
         tiny.vocabulary.decode(CURRICULUM.continuation(tiny.vocabulary, PROBLEMS[0], stage)[1:-1]) for stage in range(3)
     ]
     assert texts == ["= 13 = 104 = 99 ### 99", "= 104 = 99 ### 99", "### 99"]
-    learner = StagedLearner(tiny.network, Recipe(), CURRICULUM)
+    learner = StagedLearner(copy.deepcopy(tiny), Recipe(), CURRICULUM)
     assert [step for step in range(9) if learner.restarts_optimizer(step)] == [0, 3, 5]
 
 
 def test_the_loss_and_its_gradient_are_the_plain_models(plain):
     model = training.untrained(stories.vocabulary(), TrainSettings(**QUICK).model, 2, seed=1)
     batch = StagedData(model.vocabulary, CURRICULUM, list, [], 2).encode(PROBLEMS, 1)
-    loss, exact = StagedLearner(model.network, Recipe(), CURRICULUM).score(batch, 1)
+    learner = StagedLearner(model, Recipe(), CURRICULUM)
+    learner.steps_done = 4  # in stage 1, like the step before it
+    loss, exact = learner.loss(batch), learner.measure(batch)["validation_exact"]
     logits, targets = [], []
     for problem in PROBLEMS:
         text = CURRICULUM.continuation(model.vocabulary, problem, 1)
@@ -61,7 +66,7 @@ def test_the_loss_and_its_gradient_are_the_plain_models(plain):
 
 
 def test_only_rows_with_latents_and_no_text_step_are_blind(tiny):
-    data = StagedData(tiny.vocabulary, Curriculum((3, 2, 4), 2, blind_share=0.8), lambda _: PROBLEMS, [], 2)
+    data = StagedData(tiny.vocabulary, Curriculum((3, 2, 4), 2, blind_share=0.8), lambda *_: PROBLEMS, [], 2)
     blind = [data.batch(step)[2].tolist() for step in (2, 3, 7, 8)]
     assert blind == [[False, False], [False, True], [True, True], [False, False]]
     assert TrainSettings(base="gpt2").blind == 0

@@ -17,6 +17,7 @@ DECODERS = {
     "qwen2": SIZES | ATTENTION | {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 3},
     "qwen3": SIZES | ATTENTION | {"head_dim": 8},
     "gemma2": SIZES | ATTENTION | {"head_dim": 8, "final_logit_softcapping": 2.0},
+    "llama4_text": SIZES | ATTENTION | {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2},
     "gpt2": {"n_embd": 32, "n_layer": 6, "n_head": 4, "vocab_size": 16, "bos_token_id": 0, "eos_token_id": 0},
     "bloom": {"hidden_size": 32, "n_layer": 6, "n_head": 4, "vocab_size": 16},
 }

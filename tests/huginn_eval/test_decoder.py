@@ -132,3 +132,12 @@ def test_a_system_prompt(qwen_folder, tmp_path):
     (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
     with pytest.raises(ValueError, match="takes no system prompt"):
         decoder_prompter(locate(folder), chat=True, system="neg +4")
+
+
+def test_edited_rotations_act_at_a_length_that_has_run_before(random_decoder):
+    model, ids = Decoder(random_decoder("qwen3")), torch.tensor([[1, 5, 7, 2]])
+    before = Rollout(model, ids).logits()
+    model.model.model.rotary_emb.inv_freq *= 0.1
+    expected = model.model(ids).logits[:, -1]
+    assert_close(Rollout(model, ids).logits(), expected, atol=1e-4, rtol=1e-4)
+    assert (expected - before).abs().max() > 1e-2

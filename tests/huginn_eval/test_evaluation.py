@@ -96,7 +96,7 @@ def test_a_run_fails_if_the_model_is_not_repeatable(run, monkeypatch):
 
 def test_a_model_below_the_gate_gets_no_verdict_unless_the_gate_is_lowered(run):
     weak = run(experiment="state", recurrences=2, pairs=64)
-    assert "fails the capability gate of 95" in weak.finding and "follows" not in weak.finding
+    assert "falls short of the required accuracy of 95" in weak.finding and "follows" not in weak.finding
     assert weak.summary["follows"] is weak.summary["memory"] is None and weak.summary["jointly_correct"] > 6
     assert run("lowered", experiment="state", recurrences=2, pairs=64, gate=0.3).summary["memory"] is not None
 

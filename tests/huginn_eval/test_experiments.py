@@ -79,7 +79,11 @@ def test_the_handover_is_the_last_crossing():
     assert patch.handover([row | {"recovery": 0.4} if row["recovery"] == 0.7 else row for row in rows]) is None
 
 
-def test_jacobians_equal_the_full_jacobian_summed_and_averaged(random_huginn, bench):
+@pytest.mark.parametrize("constants", [{}, {"DIMENSIONS_A_COPY": 5}, {"DIMENSIONS_A_COPY": 5, "EFFICIENT_TOKENS": 1}])
+def test_jacobians_equal_the_full_jacobian_summed_and_averaged(random_huginn, bench, monkeypatch, constants):
+    """Padded; padded and in three copies, which do not divide the width; and in copies of each length alone."""
+    for name, value in constants.items():
+        monkeypatch.setattr(jacobians, name, value)
     model, prompts = random_huginn, [((1, 2, 3, 4), 7), ((5, 6, 7), 8)]
     expected = torch.zeros(16, 16)
     for tokens, seed in prompts:
@@ -174,6 +178,11 @@ def test_the_headline_recovers_a_known_memory(lasts, follows, memory, censored):
     assert summary["memory_low"] < memory < summary["memory_high"]
     assert section.tables["memory"][-1]["censored"] == censored
     assert ("lower bound" in section.text) == bool(censored)
+
+
+def test_the_answer_says_where_the_verdict_reverses():
+    assert "at most 2 recurrences left, it follows the state" in verdict.section(conflicts([2] * 12))[0].answer
+    assert "follows the state" not in verdict.section(conflicts([0] * 12))[0].answer
 
 
 def test_without_jointly_correct_pairs_there_is_no_headline():

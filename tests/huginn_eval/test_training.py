@@ -132,10 +132,11 @@ def test_the_matched_run_has_the_studys_size_and_rows(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_two_processes_match_one_on_the_joined_batch(trained, command, tmp_path):
+def test_two_processes_match_one_on_the_joined_batch(trained, forked, tmp_path):
     options = [f"{key}={value}" for key, value in TINY.items()]
-    finished = command("huginn_eval.train", *options, "processes=2", "out=two", "logger=none")
-    assert finished.returncode == 0, finished.stderr
+    process = forked("huginn_eval.train", *options, "processes=2", "out=two", "logger=none")
+    process.join(300)
+    assert process.exitcode == 0, process.log.read_text()
     assert_close(load_file(tmp_path / "two/model.safetensors"), trained("one")[1], atol=1e-4, rtol=0)
 
 

@@ -9,7 +9,7 @@ from rlt.causal.rates import rate
 from rlt.cli import compose
 from rlt.options import StudySettings
 from rlt.runs.results import select
-from rlt.studies import matched, runner
+from rlt.studies import matched, seed_runs
 from rlt.studies.spread import capable, spread
 from rlt.training.learner import TaskLearner
 
@@ -39,7 +39,7 @@ def test_only_capable_seeds_and_lengths_support_conclusions():
 
 def test_a_diverging_seed_is_reported_and_the_rest_go_on(tiny, tmp_path, monkeypatch):
     loss = TaskLearner.loss
-    monkeypatch.setattr(TaskLearner, "loss", lambda self, batch: loss(self, batch) / self.data.seed)
+    monkeypatch.setattr(TaskLearner, "loss", lambda self, batch: loss(self, batch) / self.seed)
     options = quick(tiny, "study=generalization", "study.only=[parity_gru]", "study.seeds=2", "jobs=1")
     results = rlt.run("study", *options, f"out={tmp_path}")
     assert "diverged, and are in no mean: parity_gru seed 0." in results.finding
@@ -71,7 +71,7 @@ def test_the_matched_verdict():
 def test_a_study_resumes_and_reports_failures(tiny, tmp_path, monkeypatch):
     swaps = "++study.extra.rlt_intervene='pairs=16 lengths=[16] sweep=false controls=false'"
     options = quick(tiny, swaps, "study.only=[rlt_direct]", "study.seeds=2", "jobs=1", f"out={tmp_path}")
-    call = runner._call
+    call = seed_runs.call
 
     def until_the_second_seed(module, overrides):
         if "seed=1" in overrides:
@@ -79,7 +79,7 @@ def test_a_study_resumes_and_reports_failures(tiny, tmp_path, monkeypatch):
         call(module, overrides)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runner, "_call", until_the_second_seed)
+        patch.setattr(seed_runs, "call", until_the_second_seed)
         rlt.run("study", *options)
     model = tmp_path / "runs" / "rlt_direct" / "seed0" / "0-train" / "model.safetensors"
     written, results = model.stat().st_mtime_ns, rlt.run("study", *options)
@@ -124,13 +124,13 @@ def test_a_study_is_labelled_by_what_ran(tmp_path):
 
 
 def test_a_study_stops_when_the_code_changes_under_it(tiny, tmp_path, monkeypatch):
-    call = runner._call
+    call = seed_runs.call
 
     def and_then_edit(module, overrides):
         call(module, overrides)
         monkeypatch.setattr("rlt.models.layers.Merge.forward", lambda self, encoded, output: encoded)
 
-    monkeypatch.setattr(runner, "_call", and_then_edit)
+    monkeypatch.setattr(seed_runs, "call", and_then_edit)
     with pytest.raises(ValueError, match="edited while the study ran"):
         rlt.run("study", *quick(tiny, "study.only=[rlt]", "study.seeds=1", "jobs=1", f"out={tmp_path}"))
 

@@ -1,5 +1,7 @@
 """Each task against a plain solver that reads only the program's text."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -34,9 +36,29 @@ def permutations(words):
     return items
 
 
+def brackets(words):
+    """Python's own value for the last number or bracket that is complete."""
+    text = "".join(words).rstrip("+-*(")
+    if text.endswith(")"):
+        start = max(at for at in range(len(text)) if text[at:].count("(") == text[at:].count(")"))
+        return str(eval(text[start:]) % 5)
+    return str(eval(re.search(r"((?<![\d)])-)?\d$", text)[0]) % 5) if text else "0"
+
+
+def addition(words):
+    """Python's own sum, at the column that comes next."""
+    question, equals, written = "".join(words).partition("=")
+    digits = str(sum(int(operand[::-1]) for operand in question.split("+") if operand))
+    digits = digits.zfill(question.find("+"))[::-1]
+    return digits[len(written)] if equals and len(written) < len(digits) else "end"
+
+
 SOLVERS = {
     "register": register,
     "lookup": register,
+    "recall": register,
+    "brackets": brackets,
+    "addition": addition,
     "parity": lambda words: str(words.count("1") % 2),
     "s5_swaps": swaps,
     "s5": permutations,
@@ -49,6 +71,10 @@ EXAMPLES = [
     ("s5_swaps", "12 25", "25341"),
     ("s5", "21345 15342", "25341"),
     ("mod5", "3 + 4 * 2 - 1", "0"),
+    ("recall", "c=1 a=2 +a c=4 neg +c", "2"),
+    ("brackets", "( 3 - ( 2 * 4 ) )", "0"),
+    ("addition", "5 2 + 7 9", "2"),
+    ("addition", "9 9 9 + 1 = 0 0 0", "1"),
 ]
 
 
@@ -83,6 +109,72 @@ def test_minimal_lookup_pairs_differ_in_a_key_that_only_the_last_operation_reads
         assert register(recipient) != register(donor)
 
 
+def minimal_pairs(name, length):
+    """The words of each pair, and the positions at which they differ."""
+    task = make_task(name)
+    for programs in zip(*task.minimal_pairs(np.random.default_rng(0), 64, length), strict=True):
+        recipient, donor = (task.text(program).split() for program in programs)
+        assert task.parse(" ".join(donor)) == programs[1].tolist()
+        yield recipient, donor, np.flatnonzero(programs[0] != programs[1]).tolist()
+
+
+def test_minimal_recall_pairs_differ_in_a_second_binding_that_only_the_last_operation_reads():
+    for recipient, donor, (changed,) in minimal_pairs("recall", 9):
+        key = recipient[changed][0]
+        assert any(word.startswith(f"{key}=") for word in recipient[:changed])
+        assert [word for word in recipient[changed + 1 :] if key in word] == [f"+{key}"] == recipient[-1:]
+        assert register(recipient) != register(donor)
+
+
+def test_minimal_bracket_pairs_differ_in_the_operand_that_waits_longest():
+    for recipient, donor, changed in minimal_pairs("brackets", 16):
+        assert (changed, len(recipient)) == ([1], 16)
+        assert brackets(recipient[:-1]) == brackets(donor[:-1])
+
+
+def test_minimal_addition_pairs_differ_only_in_the_carry_into_the_last_column():
+    for recipient, donor, changed in minimal_pairs("addition", 4):
+        assert changed == [2, 7]
+        assert (int(addition(recipient)) - int(addition(donor))) % 10 in (1, 9)
+
+
+def test_recall_samples_its_operations_in_the_stated_shares():
+    task = make_task("recall")
+    programs = [task.text(program).split() for program in task.draw(512, 16, 0, "test")]
+    assert len({"".join(word[0] for word in words[:4]) for words in programs}) == 24  # every order of four keys
+    operations = [word for words in programs for word in words[4:]]
+    assert np.mean(["=" in word for word in operations]) == pytest.approx(0.25, abs=0.02)
+    assert np.mean([word == "neg" for word in operations]) == pytest.approx(0.15, abs=0.02)
+
+
+def test_brackets_have_every_length_and_a_left_operand_of_uniform_length():
+    task = make_task("brackets")
+    for length in range(1, 13):
+        for program in task.draw(8, length, 0, "test"):
+            assert len(task.parse(task.text(program))) == length
+    texts = [task.text(program).replace(" ", "") for program in task.draw(1024, 8, 0, "test")]
+    lefts = [len(re.match(r"\((-?\d|\(-?\d\))", text)[1]) for text in texts]
+    assert np.bincount(lefts)[1:] / 1024 == pytest.approx([0.25] * 4, abs=0.05)
+
+
+def test_sums_to_train_on_have_one_shorter_operand_and_are_right():
+    task = make_task("addition")
+    programs = task.sample_to_train(np.random.default_rng(0), 512, 4)
+    sizes = set()
+    for program in programs:
+        first, second, written = re.split("[+=]", task.text(program).replace(" ", ""))
+        assert (int(first[::-1]) + int(second[::-1])) % 10**4 == int(written[::-1])
+        sizes.add((len(first.rstrip("0")), len(second.rstrip("0"))))
+    assert sizes >= {(4, 1), (4, 2), (4, 4), (1, 4), (3, 4)}
+    assert (programs[:, [3, 8]] == 0).mean() == pytest.approx(0.1 + 0.9 * 3 / 8, abs=0.05)
+
+
+def test_recall_hybrids_take_the_table_as_it_is_at_the_site():
+    task = make_task("recall", {"keys": 1})
+    recipient, donor = (np.array([task.parse(text)]) for text in ("a=0 +a a=1 +a", "a=4 +a a=2 +a"))
+    assert task.hybrids(recipient, donor, 3) == {"donor_register": (4 + 1) % 5, "donor_table": 0 + 2}
+
+
 def test_a_wrong_solver_is_noticed():
     class NeverNegates(Register):
         def step(self, value, symbol):
@@ -110,7 +202,10 @@ def test_text_as_people_type_it(name, seed, separator):
     assert task.parse(f"\ufeff {task.text(program).upper().replace(' ', separator)}\n") == program.tolist()
 
 
-@given(st.sampled_from(list(SOLVERS)), st.lists(st.sampled_from(["+1", "neg", "1", "+", "12", "a=1", "é", "$x$"])))
+WORDS = ["+1", "neg", "1", "+", "12", "a=1", "é", "$x$", "(", ")", "-", "=", "+a"]
+
+
+@given(st.sampled_from(list(SOLVERS)), st.lists(st.sampled_from(WORDS)))
 def test_any_text_is_solved_or_refused(name, words):
     task = make_task(name)
     try:
@@ -118,7 +213,7 @@ def test_any_text_is_solved_or_refused(name, words):
     except ValueError as error:
         assert "token" in str(error) or "program" in str(error)
     else:
-        assert task.answers[task.solve(np.array([program]))[0, -1]] == SOLVERS[name](words)
+        assert task.answers[task.solve(np.array([program]))[0, -1]] == SOLVERS[name](task.text(program).split())
 
 
 @pytest.mark.parametrize(
@@ -129,6 +224,16 @@ def test_any_text_is_solved_or_refused(name, words):
         ("register", "+1 " * 20_000, "limit is 16,384"),
         ("mod5", "3 + * 2", r"token 3, '\*', is out of place: expected a digit"),
         ("mod5", "3 +", "ends too early"),
+        ("recall", "c=1 a=2 b=0 +a +d", "token 5.*a binding of d before it is read"),
+        ("recall", "a=3 +a", "ends too early.*more than 4 tokens"),
+        ("brackets", "3 + 4", r"token 2, '\+'.*brackets of its own"),
+        ("brackets", "( 3 + 4 * 2 )", r"token 5, '\*'.*expected \)"),
+        ("brackets", "( - ( 3 ) )", "token 3.*expected a digit"),
+        ("brackets", "( 3 + ( 4 )", r"ends too early.*expected \)"),
+        ("addition", "5 2", "ends too early.*a second number"),
+        ("addition", "5 + = 1", "token 3.*expected a digit"),
+        ("addition", "5 + 2 + 1", "token 4.*expected a digit or ="),
+        ("addition", "5 + 7 = 2 1", "2 digits after =, where at most 1"),
         ("lookup", "a=1 c=2 b=0 d=0 +a", "token 2, 'c=2'.*binding of b"),
         ("lookup", "a=1 b=2 c=0 d=0 a=3", "token 5.*an operation"),
     ],
@@ -139,10 +244,11 @@ def test_a_bad_program_names_its_fault(name, text, message):
         make_task(name).parse(text)
 
 
-def test_streams_are_separate_and_addressed():
-    task = Register()
+@pytest.mark.parametrize("name", ["register", "recall", "brackets", "addition"])
+def test_streams_are_separate_and_addressed(name):
+    task = make_task(name)
     assert (task.draw(200, 16, 0, "test")[:10] == task.draw(10, 16, 0, "test")).all()
-    streams = [task.draw(64, 16, seed, name) for seed in (0, 1) for name in ("validation", "test")]
+    streams = [task.draw(64, 16, seed, split) for seed in (0, 1) for split in ("validation", "test")]
     assert len({tuple(program) for stream in streams for program in stream}) == 4 * 64
 
 

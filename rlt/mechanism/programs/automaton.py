@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 
 from rlt.causal.rates import in_words, rate
 from rlt.engine.arms import Site, Write
@@ -17,6 +16,7 @@ from rlt.engine.decoding import best_tokens
 from rlt.engine.rollouts import Rollout, run_arm
 from rlt.mechanism.programs.pairs import first_occurrences
 from rlt.mechanism.programs.subject import nearest_site, rollout_of
+from rlt.reporting.sheet import Sheet
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.results import Section, group, percent, select, without_kind
@@ -28,6 +28,14 @@ MOST_STATES, MOST_SYMBOLS = 16, 32  # a larger table cannot be read, and leaves 
 TESTS = 128  # of each transition, at most
 COMPONENTS = 4
 MOST_NAMED = 3  # transitions, in a sentence
+TERMS = {
+    "state": "The model's own answer so far.",
+    "symbol": "The token that it reads next.",
+    "true": "The next state, by the task's rules.",
+    "extracted": "The model's commonest next answer.",
+    "count": "How many inputs gave that answer once this state had been written into them.",
+    "confirmed": "Whether the interval lies above one half.",
+}
 
 
 @dataclass(frozen=True)
@@ -127,8 +135,9 @@ def sections(trials: list[Row]) -> tuple[list[Section], Row, str]:
         return [], {}, sentence
     (about,) = select(trials, kind="components")
     text = (
-        f"{about['channel']} after {about['step']} tokens of held-out programs, coloured by the true register. The "
-        "components are the principal ones over calibration programs, each with its share of their variance."
+        f"Each point is the {about['channel']} after {about['step']} tokens of a held-out program, marked by its true "
+        "register. The axes are the principal components over calibration programs, each with its share of their "
+        "variance."
     )
     figure = _components_figure(select(trials, kind="point"), about["shares"])
     found.append(Section("The states", text, {"states": figure}))
@@ -138,10 +147,10 @@ def sections(trials: list[Row]) -> tuple[list[Section], Row, str]:
         "A state is the model's own answer, and a transition its commonest answer after one more symbol, both on "
         f"calibration programs. The counts are of an interchange: held-out programs in other states get the "
         f"{about['channel']} of calibration programs in this state, read the symbol, and should give the extracted "
-        "answer. A transition is confirmed if its interval lies above one half. In the figure, orange marks a "
+        "answer. A transition is confirmed if its interval lies above one half. In the figure, bold orange marks a "
         "difference from the task, and ? a transition that is not confirmed."
     )
-    found.append(Section("The automaton", text, {"automaton": _table_figure(table)}, {"automaton": table}))
+    found.append(Section("The automaton", text, {"automaton": _table_figure(table)}, {"automaton": table}, terms=TERMS))
     wrong = [row for row in table if row["extracted"] != row["true"]]
     summary = {
         "automaton_states": len({row["state"] for row in table}),
@@ -150,7 +159,9 @@ def sections(trials: list[Row]) -> tuple[list[Section], Row, str]:
         "confirmed_transitions": sum(row["confirmed"] for row in table),
     }
     named = [f"from {row['state']}, {row['symbol']} gives {row['extracted']} and not {row['true']}" for row in wrong]
-    differing = f" ({'; '.join(named[:MOST_NAMED] + ['...'] * (len(named) > MOST_NAMED))})" if named else ""
+    if len(named) > MOST_NAMED:
+        named = [*named[:MOST_NAMED], "..."]
+    differing = f" ({'; '.join(named)})" if named else ""
     weakest = min(table, key=lambda row: row["low"] or 0)
     sentence = (
         f"The automaton that the model runs has {summary['automaton_states']} of the task's {about['states']} states, "
@@ -167,30 +178,32 @@ def _scored(transition: Row) -> Row:
     return transition | held | {"confirmed": bool(answers) and held["low"] > 0.5}
 
 
-def _components_figure(points: list[Row], shares: list[float]) -> Figure:
+def _components_figure(points: list[Row], shares: list[float]) -> Sheet:
     planes = range(0, len(shares), 2)
-    with figures.canvas(len(planes), (3.8, 3.6)) as (figure, panels):
+    with figures.canvas(len(planes), (2.6, 2.4)) as (figure, panels):
         for axes, first in zip(panels, planes, strict=True):
             for index, (key, rows) in enumerate(group(sorted(points, key=lambda row: row["register"]), ["register"])):
                 xs, ys = np.array([[*row["coordinates"], 0][first : first + 2] for row in rows]).T
-                marker, colour = divmod(index, len(figures.PALETTE))
-                dots = axes.scatter(xs, ys, 16, figures.PALETTE[colour], marker=figures.MARKERS[marker], alpha=0.6)
-                dots.set_label(key["register"])
+                turn, colour = divmod(index, len(figures.PALETTE))
+                marker = figures.MARKERS[(colour + turn) % len(figures.MARKERS)]
+                axes.plot(xs, ys, marker, color=figures.PALETTE[colour], ms=4, alpha=0.6, label=key["register"])
             for axis, number in zip((axes.xaxis, axes.yaxis), range(first, len(shares)), strict=False):
                 axis.set_label_text(f"component {number + 1} ({percent(shares[number])})")
-        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", title="register")
+            axes.locator_params(nbins=3)
+        figures.add_legend(figure, title="true register")
     return figure
 
 
-def _table_figure(table: list[Row]) -> Figure:
+def _table_figure(table: list[Row]) -> Sheet:
     states, symbols = (list(dict.fromkeys(row[key] for row in table)) for key in ("state", "symbol"))
-    with figures.canvas(2, (1 + 0.45 * len(symbols), 1.1 + 0.3 * len(states))) as (figure, panels):
+    cell_width = 0.3 + 0.085 * max(len(row[key]) for row in table for key in ("symbol", "true", "extracted"))
+    with figures.canvas(2, (max(1.8, cell_width * len(symbols)), 0.26 * len(states))) as (figure, panels):
         for axes, key, title in zip(panels, ("extracted", "true"), ("the model's", "the task's"), strict=True):
             for row in table:
                 doubt = "?" if key == "extracted" and not row["confirmed"] else ""
-                colour = "black" if row["extracted"] == row["true"] else figures.PALETTE[1]
+                style: Row = {} if row["extracted"] == row["true"] else {"color": figures.PALETTE[1], "weight": "bold"}
                 place = symbols.index(row["symbol"]), states.index(row["state"])
-                axes.text(*place, row[key] + doubt, color=colour, ha="center", va="center")
+                axes.text(*place, row[key] + doubt, ha="center", va="center", **style)
             axes.set_xticks(range(len(symbols)), symbols)
             axes.set_yticks(range(len(states)), states)
             axes.set(xlim=(-0.5, len(symbols) - 0.5), ylim=(len(states) - 0.5, -0.5))

@@ -15,7 +15,6 @@ from rlt.tasks.splits import SPLIT_BY_HASH, split_of
 ROUNDS = 4096  # of rejection sampling; a same-register donor in S5 takes 120 on average
 PATIENCE = 16  # rounds before a recipient is redrawn: a suffix such as `* 0` may allow no donor
 HELD_OUT_BLOCKS = 16  # the most that are drawn for each pair wanted; a block has about one held-out pair
-USUAL_LENGTH = 16
 SPARE_PAIRS = 16  # in place of any repeats
 
 
@@ -84,16 +83,21 @@ def held_out_pairs(task: Task, count: int, length: int, prefix: int, seed: int) 
 
 
 def task_pairs(task: Task, count: int, seed: int, length: int | None = None) -> list[Pair]:
-    """Pairs for `run_suite`, which differ in their first half. A label is the register after that half."""
-    length = length or task.fit_length(USUAL_LENGTH)
+    """Pairs for `run_suite`, which differ in their first half. A label is the register after that half.
+
+    Where the model writes its answer token by token, two halves do not fit together, so these are the minimal pairs.
+    """
+    length = length or task.fit_length(task.usual_length)
     task.require_length(length)
+    if not task.answers_at_once:
+        return minimal_pairs(task, count, seed, length)
     require_site(step := max(1, length // 2), length)
 
     def block(number: int) -> tuple[Programs, Programs]:
         pairs = _block(task, length, step, seed, "suite", number)
         return pairs.recipient, pairs.donor
 
-    return _in_splits(task, block, count, task.preamble + step)
+    return _in_splits(task, block, count, label_at=task.preamble + step - 1)
 
 
 def minimal_pairs(task: Task, count: int, seed: int, length: int) -> list[Pair]:
@@ -102,10 +106,10 @@ def minimal_pairs(task: Task, count: int, seed: int, length: int) -> list[Pair]:
     def block(number: int) -> tuple[Programs, Programs]:
         return task.minimal_pairs(generator(seed, "minimal pairs", length, number), BLOCK, length)
 
-    return _in_splits(task, block, count, task.preamble + length)
+    return _in_splits(task, block, count, label_at=-1)
 
 
-def _in_splits(task: Task, block: Callable[[int], tuple[Programs, Programs]], count: int, read: int) -> list[Pair]:
+def _in_splits(task: Task, block: Callable[[int], tuple[Programs, Programs]], count: int, label_at: int) -> list[Pair]:
     """Up to `count` test pairs, and `HELD_OUT` for each other split. Both programs hash to their pair's split."""
     wanted = {split: count if split == "test" else HELD_OUT for split in SPLITS}
     found: dict[str, dict[str, Pair]] = {split: {} for split in SPLITS}
@@ -114,7 +118,7 @@ def _in_splits(task: Task, block: Callable[[int], tuple[Programs, Programs]], co
         (split, other), values = (split_of(one, SPLITS) for one in programs), [task.solve(one) for one in programs]
         for row in np.flatnonzero((split == other) & (values[0][:, -1] != values[1][:, -1])):
             recipient, donor = (task.text(one[row]) for one in programs)
-            answers, labels = ([task.answers[one[row, at]] for one in values] for at in (-1, read - 1))
+            answers, labels = ([task.answers[one[row, at]] for one in values] for at in (-1, label_at))
             pair = Pair(recipient, answers[0], donor, answers[1], task.name, str(split[row]), None, *labels)
             found[pair.split][pair.key] = pair
         if all(len(found[split]) >= wanted[split] for split in SPLITS):
@@ -138,9 +142,8 @@ def _with_donors(pairs: Pairs, rng: np.random.Generator) -> Pairs:
     for attempt in range(1, ROUNDS):
         if attempt % PATIENCE == 0:
             pairs.recipient[waiting] = task.sample(rng, len(waiting), pairs.length)
-        pairs.donor[waiting] = splice(
-            task.sample(rng, len(waiting), pairs.length), pairs.recipient[waiting], pairs.read
-        )
+        recipients = pairs.recipient[waiting]
+        pairs.donor[waiting] = splice(task.alternatives(rng, recipients), recipients, pairs.read)
         tried = pairs.take(waiting)
         answers = np.sort(list(tried.expected().values()), axis=0)
         distinct = np.diff(answers, axis=0).all(axis=0) & ~_same_register(tried)
@@ -154,8 +157,9 @@ def same_register_donors(pairs: Pairs, seed: int) -> Programs:
     task, donors = pairs.task, []
     for pair, recipient in zip(pairs.ids, pairs.recipient, strict=True):
         rng, values = generator(seed, "same register", pairs.length, pairs.step, pair), task.solve(recipient[None])
+        copies = np.tile(recipient, (BLOCK, 1))
         for _ in range(ROUNDS // BLOCK):
-            candidates = splice(task.sample(rng, BLOCK, pairs.length), recipient[None], pairs.read)
+            candidates = splice(task.alternatives(rng, copies), copies, pairs.read)
             if len(found := candidates[(task.solve(candidates) == values)[:, [pairs.read - 1, -1]].all(axis=1)]):
                 donors.append(found[0])
                 break

@@ -1,5 +1,6 @@
 """`rlt.probe`: probes, lenses, the register's subspace, and the automaton."""
 
+from toolz import dissoc
 from tqdm import tqdm
 
 from rlt.causal.checks import check_disjoint
@@ -7,11 +8,12 @@ from rlt.causal.rates import in_words, rate
 from rlt.checkpoint import Checkpoint
 from rlt.engine.cases import Case
 from rlt.engine.pairs import SPLITS, Pair
-from rlt.mechanism import accuracy, subspace
+from rlt.mechanism import accuracy, lens_noise, subspace
 from rlt.mechanism.bench import Bench, Trials
 from rlt.mechanism.programs import automaton, readouts
 from rlt.mechanism.programs.pairs import Pairs, first_occurrences, split_pairs, split_programs
 from rlt.mechanism.programs.subject import (
+    REGISTER,
     experiment,
     failure_at,
     lengths_for,
@@ -24,19 +26,31 @@ from rlt.mechanism.programs.subject import (
 )
 from rlt.mechanism.settings import SubspaceSettings
 from rlt.options import ProbeSettings
+from rlt.reporting import glossary
+from rlt.reporting.opening import setting_of
+from rlt.reporting.parts import Opening
 from rlt.runs import figures
 from rlt.runs.files import Row
 from rlt.runs.provenance import digest
-from rlt.runs.results import Report, Results, Section, group, percent, select
+from rlt.runs.results import Report, Results, Section, group, percent, select, without_kind
 from rlt.runs.run import Run
+from rlt.runs.trials import Trial
 from rlt.token_loop import OUTPUT, TokenLoop
 
 MOST_TOKENS = 2**19  # in each split, all of whose states are held at once: 1 GB for the default model
 DESCENT_BATCH = 64  # pairs, in the search for a subspace
+AXES: Row = {"xlabel": "tokens read", "ylabel": "register read correctly"}
+METHOD = (
+    f"{REGISTER} A channel is a named part of the model's state. A probe is a linear classifier that is fitted to read "
+    "the register from a channel, and a lens reads it with the model's own output layer. That a value can be read does "
+    "not show that the model uses it. The sections on the subspace and the automaton test that, by giving one input's "
+    "run (the recipient) a part of the state from another's (the donor), and seeing whose answer comes out."
+)
 
 
 def probe(settings: ProbeSettings, own: Checkpoint | None = None) -> Results:
     subject = open_subject(settings, own)
+    subject.task.require_one_answer()
     model, seed = subject.looped(), settings.seed
     (length,) = lengths_for(subject, [settings.length] if settings.length else None, [16])
     require_size(max(settings.fit_programs, settings.programs), length, MOST_TOKENS)
@@ -54,12 +68,16 @@ def probe(settings: ProbeSettings, own: Checkpoint | None = None) -> Results:
 
     def read(bench: Bench) -> Trials:
         jacobians = None
+        trials: list[Trial] = []
         if has_output and model.offers("unembed") and settings.lens_programs:
-            lens = readouts.fit_jacobians(model, bench, fit[: settings.lens_programs])
+            lens, agreement = readouts.fit_jacobians(model, bench, fit[: settings.lens_programs])
+            trials += agreement
             lens.save(bench.run.folder / "lens.safetensors")
             jacobians = lens.mean
         steps = readouts.read(model, fit, test, names, jacobians, seed)
-        return [row for rows in tqdm(steps, "probing", length, disable=None, leave=False) for row in rows]
+        for readings in tqdm(steps, "probing", length, disable=None, leave=False):
+            trials += readings
+        return trials
 
     def measure(run: Run) -> Trials:
         labels = [model.state_label(model.step_after(step)) for step in range(1, length + 1)]
@@ -124,33 +142,40 @@ def analyse(trials: list[Row]) -> Report:
     sections = [
         Section(
             "Probes",
-            "A logistic regression for the register at each step, scored on programs that it was not fitted on, "
-            "beside one fitted on shuffled labels. Where states form a few tight clusters, that control labels "
-            "whole clusters at random, so it strays further from chance than its interval suggests. There are few "
-            "short prefixes, so early steps can be read by recognising the prefix: prefixes_seen counts the test "
-            "programs whose prefix the fit also had.",
-            {"probes": figures.lines(probes, "step", series="lens", panel="channel", ylabel="register read")},
+            "Each probe is a logistic regression for the register at one step, and is scored on programs that it was "
+            "not fitted on. Its control is a probe that was fitted on shuffled labels. Where states form a few tight "
+            "clusters, that control labels whole clusters at random, so it strays further from chance than its "
+            "interval suggests. There are few short prefixes, so early steps can be read by recognising the prefix: "
+            "prefixes_seen counts the test programs whose prefix the fit also had.",
+            {"probes": figures.lines(probes, "step", series="lens", panel="channel", **AXES)},
             {"probes": probes, "baseline": [baseline]},
         )
     ]
+    fits = without_kind(trials, "jacobian")
+    noise = lens_noise.sentences(fits)
     if select(table, lens="jacobian"):
         lenses = [row for row in select(table, channel="output_state") if row["lens"] != "shuffled"]
         text = (
-            "Three lenses on the output, scored on the register at that step. The Jacobian lens first maps the "
+            "Each lens reads the output, and is scored on the register at that step. The Jacobian lens first maps the "
             "output to the last token's, by the mean Jacobian over calibration programs; at the last step it is "
             "the direct readout. A mean over suffixes that permute the register need not preserve it."
         )
-        figure = figures.lines(lenses, "step", series="lens", ylabel="register read")
-        sections.append(Section("Lenses", text, {"lenses": figure}, {"lenses": lenses}))
+        figure = figures.lines(lenses, "step", series="lens", **AXES)
+        tables = {"lenses": lenses} | ({"jacobians": [dissoc(row, "model") for row in fits]} if fits else {})
+        sections.append(Section("Lenses", " ".join([text, *noise]), {"lenses": figure}, tables))
 
     last = select(table, step=baseline["length"])
     scores = {(row["channel"], row["lens"]): row for row in last}
     best, *others = sorted(select(last, lens="probe"), key=lambda row: -row["rate"])
+    readable = [row for row in (best, *others) if row["low"] > max(0.5, scores[row["channel"], "shuffled"]["high"])]
+    channels = glossary.listed([glossary.words(row["channel"]) for row in readable])
+    answer = f"At the end of an input, the value can usually be read from the model's {channels}."
+    if not readable:
+        answer = "At the end of an input, no probe is shown to read the value from most inputs and beat its control."
     finding = (
-        f"After {baseline['length']} tokens, a probe reads the register from {best['channel']} in {in_words(best)} of "
-        f"held-out programs, against {percent(scores[best['channel'], 'shuffled']['rate'])} with shuffled labels"
-        + "".join(f", {percent(row['rate'])} from {row['channel']}" for row in others)
-        + "."
+        f"{answer}\nAfter {baseline['length']} tokens, a probe reads the register from {best['channel']} in "
+        f"{in_words(best)} of held-out programs, against {percent(scores[best['channel'], 'shuffled']['rate'])} with "
+        "shuffled labels" + "".join(f", {percent(row['rate'])} from {row['channel']}" for row in others) + "."
     )
     failure = failure_at(about, baseline)
     summary = {"baseline_accuracy": baseline["rate"], "gate": about["gate"], "passed_gate": not failure}
@@ -163,5 +188,7 @@ def analyse(trials: list[Row]) -> Report:
     drawn, more, sentence = automaton.sections(trials)
     sections += drawn
     summary |= dict.fromkeys(more) if failure else more
-    finding = f"{finding} {sentence}".strip()
-    return Report(f"Reading the register in {about['checkpoint']}", failure or finding, summary, sections, last)
+    finding = " ".join(filter(None, [finding, sentence, *noise]))
+    title = f"Where can the value that the model \u201c{about['checkpoint']}\u201d is computing be read?"
+    own: Row = {str(row["channel"]): "A channel of this model." for row in table if row["channel"] not in glossary.ARMS}
+    return Report(title, failure or finding, summary, sections, last, Opening(setting_of(trials, METHOD)), arms=own)

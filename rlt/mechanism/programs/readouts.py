@@ -8,7 +8,7 @@ import torch
 from toolz import partition_all
 from torch import Tensor
 
-from rlt.causal.lenses import JacobianLens, Lens, LensFit
+from rlt.causal.lenses import JacobianLens, Lens, LensFit, disagreement
 from rlt.causal.probes import fit_probe, shuffled
 from rlt.engine.decoding import best_tokens
 from rlt.mechanism import jacobians
@@ -32,13 +32,25 @@ class Reading(Trial):
     read: dict[str, str]  # by "channel/lens"
 
 
-def fit_jacobians(model: TokenLoop, bench: Bench, programs: Programs) -> LensFit:
-    """At each step, the Jacobian from the output to the last token's output, with the other channels held."""
+def fit_jacobians(model: TokenLoop, bench: Bench, programs: Programs) -> tuple[LensFit, list[jacobians.Agreement]]:
+    """At each step, the Jacobian from the output to the last token's output, with the other channels held.
+
+    With it comes, for each step, how far the fits on two halves of the programs disagree.
+    """
     prompts = [(tokens, 0) for tokens in model.task.tokens(programs).tolist()]
-    batches = partition_all(model.batch_size(GRADIENT_COST * programs.shape[1]), prompts)
-    total = sum((jacobians.summed(bench, batch, skip=0) for batch in batches), torch.zeros(()))
+    size = model.batch_size(GRADIENT_COST * programs.shape[1])
+    halves = [half for half in (prompts[::2], prompts[1::2]) if half]
+    totals = []
+    for half in halves:
+        parts = [jacobians.summed(bench, batch, skip=0) for batch in partition_all(size, half)]
+        totals.append(torch.stack(parts).sum(0))
     recipe = f"output to last output; programs {digest(programs)}"
-    return LensFit(total, tuple(range(len(programs))), bench.run.hashes["weights"], recipe)
+    fit = LensFit(torch.stack(totals).sum(0), tuple(range(len(programs))), bench.run.hashes["weights"], recipe)
+    if len(halves) < 2:
+        return fit, []
+    gaps = map(disagreement, totals[0] / len(halves[0]), totals[1] / len(halves[1]))
+    sites = zip(bench.labels, gaps, strict=True)
+    return fit, [jacobians.Agreement(bench.name, site, len(programs), gap) for site, gap in sites]
 
 
 def read(

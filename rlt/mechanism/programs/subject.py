@@ -1,7 +1,7 @@
 """What every experiment on a task starts with: the model that it studies, and a run named after it."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +11,10 @@ import torch
 from rlt.causal.gate import gate_failure
 from rlt.checkpoint import Checkpoint, load
 from rlt.engine.rollouts import Rollout, tensors_in
+from rlt.mechanism import described
 from rlt.options import ExperimentSettings
 from rlt.plugins import import_plugin
+from rlt.reporting.opening import Described
 from rlt.runs.files import Row
 from rlt.runs.memory import FLOAT_BYTES, TRIAL_BYTES, require_room
 from rlt.runs.provenance import digest
@@ -21,10 +23,12 @@ from rlt.runs.run import Analysis, Run, execute
 from rlt.runs.trials import Trial
 from rlt.runs.weights import evaluation_mode
 from rlt.tasks import Programs
+from rlt.tasks.base import FileTask
 from rlt.token_loop import TokenLoop
 
 MOST_TOKENS = 2**26  # in the programs of one length, which are drawn before they run
 WORKING_WIDTHS = 2  # a pass holds its embeddings, encodings and outputs beside the state
+REGISTER = "The register is the value that the model is computing: the correct answer to the tokens read so far."
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ def require_channels(subject: Checkpoint, wanted: Iterable[str], known: Collecti
 
 
 def failure_at(about: Row, accuracy: Row) -> str | None:
-    """The capability gate, on the accuracy at one length."""
+    """The finding for a model that falls short of the required accuracy at one length."""
     return gate_failure(about["checkpoint"], accuracy, about["gate"], f"its programs of length {accuracy['length']}")
 
 
@@ -106,17 +110,27 @@ def held_by(subject: Checkpoint, settings: ExperimentSettings) -> list[Any]:
     return [subject.model, subject.task, import_plugin(settings.plugin)]
 
 
+def task_in_words(subject: Checkpoint) -> Trial:
+    if isinstance(subject.task, FileTask):
+        return Described("The task", f"The model was trained on files of {subject.task.name}.")
+    return described.task(subject.task.name, type(subject.task))
+
+
 def experiment(
     name: str,
     settings: ExperimentSettings,
     subject: Checkpoint,
     measure: Callable[[Run], Iterable[Trial | Row]],
     analyse: Analysis,
+    read: Mapping[str, str] | None = None,
 ) -> Results:
+    """`read` has the hash of anything that the experiment reads beside the checkpoint."""
+
     def trials(run: Run) -> list[Trial | Row]:
         with torch.no_grad():
-            return [*measure(run), About(subject.name, subject.task.name, getattr(settings, "gate", None))]
+            about = About(subject.name, subject.task.name, getattr(settings, "gate", None))
+            return [*measure(run), about, task_in_words(subject), *described.model(subject.name, subject.looped())]
 
-    label, hashes, held = f"{name}-{subject.name}", identity_of(subject), held_by(subject, settings)
+    label, hashes, held = f"{name}-{subject.name}", identity_of(subject) | dict(read or {}), held_by(subject, settings)
     with evaluation_mode(subject.model):
         return execute(f"rlt.{name}", settings, trials, analyse, label=label, hashes=hashes, held=held)

@@ -11,29 +11,35 @@ import torch
 
 from rlt.backend import Unsure, is_unpatched
 from rlt.models import primitives
+from rlt.models.fused.evidence import Evidence
 
 # Of `primitives.py`, without comments and docstrings. Change it only once the kernels match the new definitions.
-MATCHED = "cda1c17dc7b37fac"
+MATCHED = "db037c5a2d60bdb3"
 
 
-_approved: list[Any] = []  # the definitions that last passed; comparing with these very objects is quick
+_approved: list[Evidence] = []  # for the definitions that last passed; it is quick to see that they still stand
 
 
 def require_shipped_primitives() -> None:
     if source_hash() != MATCHED:
         raise Unsure("rlt/models/primitives.py was edited")
-    live, shipped = vars(primitives), _shipped()
-    ours = [_definition(live.get(name)) for name in shipped]
-    torchs = [vars(library)[name] for library, name in _torch_functions()]
-    if _approved == [ours, torchs]:
+    if _approved and _approved[0].still_holds():
         return
-    for name, definition in zip(shipped, ours, strict=True):
-        if definition != shipped[name]:
+    live, evidence = vars(primitives), Evidence()
+    for name, shipped in _shipped().items():
+        value = live.get(name)
+        if _definition(value) != shipped:
             raise Unsure(f"{name} in rlt.models.primitives was replaced")
+        evidence.look_up(live, name)
+        if type(value) is FunctionType:
+            evidence.look_up(vars(value), "__wrapped__")
+            evidence.functions += {value, vars(value).get("__wrapped__", value)}
     for library, name in _torch_functions():
         if not is_unpatched(library, name):
             raise Unsure(f"{library.__name__}.{name} was replaced")
-    _approved[:] = ours, torchs
+        evidence.look_up(vars(library), name)
+    evidence.seal()
+    _approved[:] = [evidence]
 
 
 def is_primitive(function: FunctionType) -> bool:

@@ -7,6 +7,8 @@ from operator import attrgetter, is_, methodcaller
 from types import FunctionType
 from typing import Any
 
+from torch import Tensor
+
 _values = methodcaller("values")
 _definition = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
@@ -18,8 +20,14 @@ class Evidence:
     names: list[str] = field(default_factory=list)
     functions: list[FunctionType] = field(default_factory=list)
     objects: list[Any] = field(default_factory=list)  # the class of each counts
+    tensors: list[Tensor] = field(default_factory=list)  # all that the code can read; their contents do not count
+    tapes: dict = field(default_factory=dict)  # recordings of the code, which last no longer than this does
     _sizes: list[int] = field(default_factory=list)
     _held: list[Any] = field(default_factory=list)
+
+    def look_up(self, scope: dict, name: str) -> None:
+        self.scopes.append(scope)
+        self.names.append(name)
 
     def seal(self) -> None:
         self._sizes, self._held = self._look()

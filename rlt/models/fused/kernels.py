@@ -1,4 +1,4 @@
-"""Kernels for the primitives other than attention, on `rows` contiguous rows of one token.
+"""Kernels for the primitives other than matmuls and attention, on `rows` contiguous rows.
 
 Arguments are addresses and sizes, and widths are multiples of 16. `d` before a name is its gradient. A
 backward kernel adds to the gradients of its inputs, since a value may have several readers.
@@ -8,85 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlt.models.fused.vectors import (
-    LANES,
-    PANEL,
-    exp,
-    gather,
-    kernel,
-    load,
-    load_panel,
-    prefetch,
-    scalar,
-    splat,
-    splat_panel,
-    store,
-    store_panel,
-    swap_pairs,
-    total,
-)
-
-BLOCK = 4  # rows of a matmul that share each loaded weight; buffers have room for a whole last block
-
-
-def _panels(name: str, lanes: int, read: Any, write: Any, fill: Any) -> Any:
-    def multiply(
-        c: int,
-        onto: int,
-        a: int,
-        down: int,
-        across: int,
-        b: int,
-        m: int,
-        n: int,
-        k: int,
-        first: int,
-        ahead: int,
-        pace: int,
-    ) -> None:
-        for column in range(first, n - lanes + 1, lanes):
-            for row in range(0, m, BLOCK):
-                at = row * n + column
-                c0 = c1 = c2 = c3 = fill(0)
-                if onto:
-                    c0, c1 = read(onto + at), read(onto + at + n)
-                    c2, c3 = read(onto + at + 2 * n), read(onto + at + 3 * n)
-                left, right = a + row * down, b + column
-                for _ in range(k):
-                    panel = read(right)
-                    c0 += panel * scalar(left)
-                    c1 += panel * scalar(left + down)
-                    c2 += panel * scalar(left + 2 * down)
-                    c3 += panel * scalar(left + 3 * down)
-                    prefetch(ahead)
-                    ahead += pace
-                    left += across
-                    right += n
-                write(c + at, c0)
-                write(c + at + n, c1)
-                write(c + at + 2 * n, c2)
-                write(c + at + 3 * n, c3)
-
-    # Numba tells functions of one name apart by a count that each process keeps. Code that two processes cached
-    # could then have one symbol for both panels, and a third would run the wrong one.
-    multiply.__qualname__ = name
-    return kernel(multiply)
-
-
-_wide = _panels("_wide", PANEL, load_panel, store_panel, splat_panel)
-_narrow = _panels("_narrow", LANES, load, store, splat)
-
-
-@kernel
-def matmul(
-    c: int, onto: int, a: int, down: int, across: int, b: int, m: int, n: int, k: int, ahead: int, pace: int
-) -> None:
-    """c[m, n] = onto[m, n] + a[m, k] @ b[k, n]. `a` has the strides (down, across); `onto` may be 0.
-
-    Frames outgrow the cache, so each turn of the inner loop also prefetches, from `ahead` on, `pace` further.
-    """
-    _wide(c, onto, a, down, across, b, m, n, k, np.int64(0), ahead, pace)
-    _narrow(c, onto, a, down, across, b, m, n, k, n - n % PANEL, ahead, pace)
+from rlt.models.fused.vectors import LANES, exp, kernel, load, splat, store, swap_pairs, total
 
 
 @kernel
@@ -100,13 +22,6 @@ def copy(target: int, target_stride: int, source: int, source_stride: int, rows:
     for row in range(rows):
         for at in range(0, width, LANES):
             store(target + row * target_stride + at, load(source + row * source_stride + at))
-
-
-@kernel
-def transpose(target: int, source: int, rows: int, columns: int) -> None:
-    for row in range(0, rows, LANES):
-        for column in range(columns):
-            store(target + column * rows + row, gather(source + row * columns + column, columns))
 
 
 @kernel

@@ -4,10 +4,12 @@ The machine goes token by token and keeps each history whole, where plain torch 
 them. A use of the primitives in which the two could differ is refused.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,30 +17,21 @@ import torch
 from torch import Tensor, nn
 
 from rlt.backend import Unsure
-from rlt.models.fused.vectors import LANES
-from rlt.models.primitives import EPSILON, Cell, rope_table
-
-READ, NEWEST, WRITE, NORM, LINEAR, SWIGLU, GATED_ADD, ROPE, ATTEND = range(9)
-
-INSTRUCTION = np.dtype(
-    [
-        ("code", np.int64),
-        ("y", np.int64),  # where the result and up to three inputs start, in a row of the token's frame
-        ("x", np.int64),
-        ("second", np.int64),
-        ("third", np.int64),
-        ("width", np.int64),
-        ("x_width", np.int64),
-        ("weight", np.int64),  # the address of a parameter, and where its gradient and its transpose start
-        ("gradient", np.int64),
-        ("table", np.int64),  # the address of RoPE's angles
-        ("history", np.int64),
-        ("heads", np.int64),
-        ("window", np.int64),
-        ("number", np.float32),
-    ],
-    align=True,
+from rlt.models.fused.layout import (
+    ATTEND,
+    ATTEND_LATEST,
+    GATED_ADD,
+    INSTRUCTION,
+    LANES,
+    LINEAR,
+    NEWEST,
+    NORM,
+    READ,
+    ROPE,
+    SWIGLU,
+    WRITE,
 )
+from rlt.models.primitives import EPSILON, Cell, rope_table
 
 
 class Symbol:
@@ -61,6 +54,11 @@ class Value(Symbol):
     width: int
     sources: int  # a bit for each history and each weight that it was computed from
     each_token: bool  # false for what comes from `newest` alone, which a whole chunk shares
+    used: int  # of the width; the rest is padding
+
+    @property
+    def is_padded(self) -> bool:
+        return self.used != self.width
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -81,7 +79,10 @@ def address(tensor: Tensor) -> int:
 def require_fusable(tensor: Tensor) -> None:
     if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu or tensor.dtype != torch.float32:
         raise Unsure("the kernels take only ordinary float32 tensors")
-    width = tensor.shape[-1]
+    _require_whole_vectors(tensor.shape[-1])
+
+
+def _require_whole_vectors(width: int) -> None:
     if width % LANES or not width:
         raise Unsure(f"a width of {width} is not a multiple of {LANES}")
 
@@ -92,8 +93,9 @@ class Tape:
     History 0 is the scan's inputs, and the last one is its outputs. The cell's own lie between them.
     """
 
-    def __init__(self, cell: Cell, inputs: Tensor, histories: Sequence[Tensor], position: int) -> None:
-        self.length, self.position = inputs.shape[1], position
+    def __init__(self, cell: Cell, width: int, pasts: Sequence[tuple[int, bool]], positions: range) -> None:
+        """`pasts` gives each history's width, and whether it has entries. The tape serves at these `positions`."""
+        self.positions = positions
         self.instructions: list[tuple] = []
         self.calls: list[tuple[Callable, tuple, dict, Symbol]] = []
         self.frame = 0  # floats that one row needs for all of a token's values
@@ -101,15 +103,16 @@ class Tape:
         self.weights: list[Tensor] = []
         self.gradients = 0  # floats in all the weights
         self.layouts: list[tuple] = []  # the shape, strides and start of each weight among those
-        self.memory: list[Tensor] = []  # held here, since instructions have only addresses
+        self.held: list[Tensor] = []  # each weight's memory, since instructions have only addresses
+        self.tables: list[Tensor] = []
         self.written: dict[int, int] = {}  # for each extended history, the sources of its new entries
-        self.reach = [0.0] * (len(histories) + 2)  # how many earlier entries of each history a token reads
-        self.lengths = [0, *(history.shape[1] for history in histories)]
+        self.reach = [0.0] * (len(pasts) + 2)  # how many earlier entries of each history a token reads
+        self.has_entries = [False, *(filled for _, filled in pasts)]
 
         self.handle = weakref.proxy(self)  # for symbols; a cycle would keep the tables until the next collection
         self.now = Symbol()
-        self.input = self._emit(READ, inputs.shape[2], history=0)
-        self.pasts = [Past(self.handle, index, history.shape[2]) for index, history in enumerate(histories, 1)]
+        self.input = self._emit(READ, width, history=0)
+        self.pasts = [Past(self.handle, index, past[0]) for index, past in enumerate(pasts, 1)]
         try:
             results: Any = cell(self.input, list(self.pasts), self.now)  # type: ignore[arg-type]
             self.output: Value = results[0]
@@ -125,15 +128,35 @@ class Tape:
         for index, past in enumerate(self.carried, 1):
             _require(past.index == index and past.extended, "a cell gives each history back extended, in order")
             _require(past.kept is None or past.kept >= self.reach[index], "a history keeps all that is read of it")
-        self.extend(Past(self.handle, len(self.pasts) + 1, self.output.width), self.output)
+        padded = replace(self.output, used=self.output.width)
+        self.extend(Past(self.handle, len(self.pasts) + 1, padded.width), padded)
+        self.program = np.array(self.instructions, INSTRUCTION)
+        self.widest = int(self.program["x_width"].max())
+        codes = self.program["code"].tolist()
+        self.loop = codes.index(NEWEST) if NEWEST in codes else len(codes)
+        with torch._C.DisableTorchFunction():
+            self.addresses = list(map(Tensor.data_ptr, self.held))
+
+    def has_the_same_weights(self) -> bool:
+        """Whether each weight still lies where the instructions read it. Its numbers may have changed."""
+        return (
+            list(map(Tensor.data_ptr, self.weights)) == self.addresses
+            and all(map(Tensor.is_set_to, self.weights, self.held))
+            and set(map(attrgetter("dtype"), self.weights)) <= {torch.float32}
+        )
+
+    def has_lost_memory(self) -> bool:
+        """`share_memory_` moves a weight from under our hold, and frees what the instructions read."""
+        return list(map(Tensor.data_ptr, self.held)) != self.addresses
 
     def record(self, primitive: Callable, args: tuple, kwargs: dict) -> Symbol:
-        result = getattr(self, primitive.__name__)(*args, **kwargs)
+        with torch._C.DisableTorchFunction():  # so that a mode sees only what the cell itself does to tensors
+            result = getattr(self, primitive.__name__)(*args, **kwargs)
         self.calls.append((primitive, args, kwargs, result))
         return result
 
     def newest(self, history: Past) -> Value:
-        _require(not history.extended and self.lengths[history.index] > 0, "newest reads an earlier entry")
+        _require(not history.extended and self.has_entries[history.index], "newest reads an earlier entry")
         self.reach[history.index] = max(self.reach[history.index], 1)
         return self._emit(NEWEST, history.width, history=history.index)
 
@@ -172,9 +195,15 @@ class Tape:
     def rope(self, x: Value, position: Symbol, width: int, heads: int) -> Value:
         _require(position is self.now and x.each_token, "RoPE turns each token by its own position")
         _require(0 < width <= x.width and heads > 0 and width % (2 * heads) == 0, "RoPE's heads have an even width")
-        return self._emit(ROPE, x.width, x, table=_angles(self.position, self.length, width, heads, x.width))
+        return self._emit(ROPE, x.width, x, table=_angles(self.positions, width, heads, x.width))
 
     def attend(self, queries: Value, history: Past, heads: int, window: int | None) -> Value:
+        return self._attend(ATTEND, queries, history, heads, window)
+
+    def attend_latest(self, queries: Value, history: Past, heads: int, window: int | None) -> Value:
+        return self._attend(ATTEND_LATEST, queries, history, heads, window)
+
+    def _attend(self, code: int, queries: Value, history: Past, heads: int, window: int | None) -> Value:
         _require(history.width == 2 * queries.width, "a history holds keys and values")
         _require(type(heads) is int and heads > 0 and queries.width % heads == 0, "heads divide the width")
         _require(window is None or (type(window) is int and 0 < window < 2**62), "a window is a count")
@@ -182,7 +211,7 @@ class Tape:
         _require(whole, "each token attends to a whole history, up to its own entry")
         self.heads = max(self.heads, heads)
         self.reach[history.index] = max(self.reach[history.index], np.inf if window is None else window - 1)
-        return self._emit(ATTEND, queries.width, queries, history=history.index, heads=heads, window=window)
+        return self._emit(code, queries.width, queries, history=history.index, heads=heads, window=window)
 
     def _emit(
         self,
@@ -196,15 +225,17 @@ class Tape:
         window: int | None = None,
         number: float = 0,
     ) -> Value:
-        if width % LANES:
-            raise Unsure(f"a width of {width} is not a multiple of {LANES}")
+        used, width = width, math.ceil(width / LANES) * LANES
         _require(type(number) in (int, float), "a scale is a number")
+        if code not in (LINEAR, WRITE) or (code == LINEAR and (len(inputs) > 1 or not used)):
+            _require_whole_vectors(used)
         starts, sources, each_token = [-1, -1, -1], 0, code == READ
         for index, value in enumerate(inputs):
+            _require_whole_vectors(value.used)
             starts[index] = value.start
             sources |= value.sources
             each_token |= value.each_token
-        if code in (READ, NEWEST, ATTEND):
+        if code in (READ, NEWEST, ATTEND, ATTEND_LATEST):
             sources |= 1 << history
         where = [0, self.gradients, 0]
         if weight is not None:
@@ -212,19 +243,34 @@ class Tape:
             held = weight.data.contiguous()  # a hold of our own, since `weight.data` may be replaced
             sources |= 1 << (len(self.reach) + len(self.weights))
             self.weights.append(weight)
-            self.memory.append(held)
+            self.held.append(held)
             self.layouts.append((held.shape, held.stride(), self.gradients))
-            self.gradients += held.numel()
+            self.gradients += width * inputs[0].width if code == LINEAR else width
             where[0] = address(held)
         if table is not None:
-            self.memory.append(table)
+            self.tables.append(table)
             where[2] = address(table)
         x_width = inputs[0].width if inputs else 0
         self.instructions.append(
-            (code, self.frame, *starts, width, x_width, *where, history, heads, window or 0, number)
+            (
+                code,
+                self.frame if width else -1,
+                *starts,
+                width,
+                x_width,
+                used,
+                *where,
+                history,
+                heads,
+                window or 0,
+                number,
+                0,
+                0,
+                -1,
+            )
         )
         self.frame += width
-        return Value(self.handle, self.frame - width, width, sources, each_token)
+        return Value(self.handle, self.frame - width, width, sources, each_token, used)
 
     def reached_from(self, histories: Sequence[int]) -> list[bool]:
         """For each history and then each weight, whether a gradient on these histories reaches it."""
@@ -265,7 +311,7 @@ def _require(condition: bool, rule: str) -> None:
 
 
 @lru_cache(maxsize=128)
-def _angles(position: int, length: int, width: int, heads: int, whole: int) -> Tensor:
-    """[length, 2, whole]: cosines and signed sines, which leave the features past `width` alone."""
-    table = rope_table(position, position + length, width, heads, whole, torch.float32, torch.device("cpu"))
+def _angles(positions: range, width: int, heads: int, whole: int) -> Tensor:
+    """[positions, 2, whole]: cosines and signed sines, which leave the features past `width` alone."""
+    table = rope_table(positions.start, positions.stop, width, heads, whole, torch.float32, torch.device("cpu"))
     return table.transpose(0, 1).contiguous()

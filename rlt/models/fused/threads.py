@@ -27,9 +27,9 @@ def run(native: Any, job: int, shares: int) -> None:
     """Call `native(job)` on torch's number of threads, for work that can be cut into `shares`."""
     threads = torch.get_num_threads()
     if threads == 1 or shares == 1:
-        native.ctypes(job)
+        native(job)
     elif _parallel is not None:
-        _parallel(native.address, job, threads, 0)  # a smaller team would make OpenMP end and restart threads
+        _parallel(native, job, threads, 0)  # a smaller team would make OpenMP end and restart threads
     else:
         with ThreadPoolExecutor(min(threads, shares)) as pool:
-            list(pool.map(native.ctypes, [job] * min(threads, shares)))
+            list(pool.map(native, [job] * min(threads, shares)))

@@ -6,21 +6,23 @@ tape checks every shape before a kernel runs.
 
 import operator
 from collections.abc import Callable
+from inspect import Parameter, Signature
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import config, njit, types
+from llvmlite import ir
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-LANES = 16
-# Four rows of a matmul's panel must stay in registers: 16 of AVX-512's 32, or 8 of AVX2's 16.
-_FEATURES = getattr(config, "CPU_FEATURES", None)  # set where Numba is told to compile for another CPU
-PANEL = 64 if "+avx512f" in (binding.get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES) else LANES
+from rlt.models.fused.layout import LANES
+from rlt.models.fused.target import FEATURES
+
+# The rows and columns of a matmul's sums that stay in registers: 16 of AVX-512's 32, or 8 of AVX2's 16.
+BLOCK, PANEL = (8, 32) if "+avx512f" in FEATURES else (4, LANES)
 
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 
-_OPTIONS: Any = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # quicker to compile
+_OPTIONS: Any = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 kernel: Callable[[Callable], Any] = njit(**_OPTIONS)
 
 
@@ -37,10 +39,10 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, kind.llvm)
 
 
-NARROW, WIDE = Vector(LANES), Vector(PANEL)
+NARROW = Vector(LANES)
 
 
-def _operation(result: Any, *parameters: Any) -> Callable[[Callable], Any]:
+def operation(result: Any, *parameters: Any) -> Callable[[Callable], Any]:
     """Turn `emit(builder, *values)`, which writes LLVM instructions, into a function for kernels to call."""
 
     def define(emit: Callable) -> Any:
@@ -49,8 +51,14 @@ def _operation(result: Any, *parameters: Any) -> Callable[[Callable], Any]:
             return context.get_dummy_value() if result is types.void else value
 
         typed = result(*parameters), codegen
-        arities = (lambda _, a: typed, lambda _, a, b: typed)
-        return intrinsic(arities[len(parameters) - 1])
+        # Numba reads the number of arguments from the signature.
+        names = ["context", *(f"argument{index}" for index in range(len(parameters)))]
+
+        def typer(*_: Any) -> Any:
+            return typed
+
+        typer.__signature__ = Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names])  # type: ignore[attr-defined]
+        return intrinsic(typer)
 
     return define
 
@@ -59,33 +67,37 @@ def _pointer(builder: Any, address: Any, kind: Any) -> Any:
     return builder.inttoptr(builder.shl(address, address.type(2)), kind.as_pointer())
 
 
-def _shuffle(builder: Any, first: Any, second: Any, order: Any) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, order: Any) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT, len(order)), list(order)))
 
 
-def _splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
+def spread(builder: Any, value: Any, lanes: int = LANES) -> Any:
     empty = ir.Constant(ir.VectorType(value.type, lanes), None)
-    return _shuffle(builder, builder.insert_element(empty, value, INT(0)), empty, [0] * lanes)
+    return shuffle(builder, builder.insert_element(empty, value, INT(0)), empty, [0] * lanes)
 
 
-def _memory(kind: Vector) -> tuple[Any, Any, Any]:
-    def write(builder: Any, address: Any, value: Any) -> None:
-        builder.store(value, _pointer(builder, address, kind.llvm), align=4)
-
-    return (
-        _operation(kind, types.intp)(lambda b, at: b.load(_pointer(b, at, kind.llvm), align=4, typ=kind.llvm)),
-        _operation(types.void, types.intp, kind)(write),
-        _operation(kind, types.float32)(lambda b, value: _splat(b, value, kind.lanes)),
-    )
+def read(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(_pointer(builder, address, kind), align=4, typ=kind)
 
 
-load, store, splat = _memory(NARROW)
-load_panel, store_panel, splat_panel = _memory(WIDE)
-scalar = _operation(types.float32, types.intp)(lambda b, at: b.load(_pointer(b, at, FLOAT), align=4, typ=FLOAT))
+def write(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, _pointer(builder, address, value.type), align=4)
 
 
-@_operation(types.void, types.intp)
-def prefetch(builder: Any, address: Any) -> None:
+def starts(builder: Any, first: Any, stride: Any, left: Any, count: int) -> list[Any]:
+    """The addresses of `count` rows, of which only `left` exist. The last of those stands for the others."""
+    found = [first]
+    for index in map(first.type, range(1, count)):
+        there = builder.icmp_signed("<", index, left)
+        found.append(builder.select(there, builder.add(first, builder.mul(stride, index)), found[-1]))
+    return found
+
+
+def fma(builder: Any, first: Any, second: Any, onto: Any) -> Any:
+    return builder.fadd(builder.fmul(first, second, flags=("contract",)), onto, flags=("contract",))
+
+
+def fetch(builder: Any, address: Any) -> None:
     """Ask for a cache line ahead of its use. It is only a hint, so the address need not be valid."""
     pointer = _pointer(builder, address, FLOAT)
     signature = ir.FunctionType(ir.VoidType(), [pointer.type, INT, INT, INT])
@@ -94,22 +106,19 @@ def prefetch(builder: Any, address: Any) -> None:
     )
 
 
-@_operation(NARROW, types.intp, types.intp)
-def gather(builder: Any, address: Any, stride: Any) -> Any:
-    """One number for each lane, `stride` apart."""
-    value = ir.Constant(NARROW.llvm, None)
-    for lane in range(LANES):
-        at = builder.add(address, builder.mul(stride, stride.type(lane)))
-        value = builder.insert_element(value, builder.load(_pointer(builder, at, FLOAT), align=4, typ=FLOAT), INT(lane))
-    return value
+load = operation(NARROW, types.intp)(lambda builder, at: read(builder, at, NARROW.llvm))
+scalar = operation(types.float32, types.intp)(lambda builder, at: read(builder, at, FLOAT))
+store = operation(types.void, types.intp, NARROW)(write)
+splat = operation(NARROW, types.float32)(spread)
+prefetch = operation(types.void, types.intp)(fetch)
 
 
-@_operation(types.voidptr, types.intp)
+@operation(types.voidptr, types.intp)
 def pointer_to(builder: Any, address: Any) -> Any:
     return _pointer(builder, address, ir.IntType(8))
 
 
-@_operation(types.intp, types.intp)
+@operation(types.intp, types.intp)
 def take_ticket(builder: Any, address: Any) -> Any:
     """The 64-bit counter at this address, which then grows by one. No two threads get the same number."""
     return builder.atomic_rmw("add", _pointer(builder, address, address.type), address.type(1), "monotonic")
@@ -126,7 +135,7 @@ def _arithmetic(operators: tuple[Any, ...], instruction: str) -> None:
         operands = [
             value
             if isinstance(kind, Vector)
-            else _splat(builder, context.cast(builder, value, kind, types.float32), lanes)
+            else spread(builder, context.cast(builder, value, kind, types.float32), lanes)
             for value, kind in zip(values, signature.args, strict=True)
         ]
         return getattr(builder, instruction)(*operands, flags=("contract",))
@@ -151,56 +160,54 @@ def _across(combine: Callable) -> Any:
     def emit(builder: Any, value: Any) -> Any:
         for distance in (8, 4, 2, 1):
             partners = [lane ^ distance for lane in range(LANES)]
-            value = combine(builder, value, _shuffle(builder, value, value, partners))
+            value = combine(builder, value, shuffle(builder, value, value, partners))
         return builder.extract_element(value, INT(0))
 
-    return _operation(types.float32, NARROW)(emit)
+    return operation(types.float32, NARROW)(emit)
 
 
-maximum = _operation(NARROW, NARROW, NARROW)(_larger)
+maximum = operation(NARROW, NARROW, NARROW)(_larger)
 largest = _across(_larger)
 total = _across(ir.IRBuilder.fadd)
 
 
-@_operation(NARROW, NARROW, NARROW)
 def fold(builder: Any, first: Any, second: Any) -> Any:
     """Sums of adjacent lanes: those of `first` in the lower half, and those of `second` in the upper."""
-    even, odd = (_shuffle(builder, first, second, range(start, 2 * LANES, 2)) for start in (0, 1))
+    even, odd = (shuffle(builder, first, second, range(start, 2 * LANES, 2)) for start in (0, 1))
     return builder.fadd(even, odd)
 
 
-@_operation(NARROW, NARROW)
+@operation(NARROW, NARROW)
 def swap_pairs(builder: Any, value: Any) -> Any:
-    return _shuffle(builder, value, value, [lane ^ 1 for lane in range(LANES)])
+    return shuffle(builder, value, value, [lane ^ 1 for lane in range(LANES)])
 
 
-@_operation(NARROW, types.intp, types.intp)
+@operation(NARROW, types.intp, types.intp)
 def between(builder: Any, low: Any, high: Any) -> Any:
     """1 in the lanes from `low` up to `high`, and 0 elsewhere."""
     lanes = ir.Constant(ir.VectorType(INT, LANES), list(range(LANES)))
-    low, high = (_splat(builder, builder.trunc(bound, INT)) for bound in (low, high))
+    low, high = (spread(builder, builder.trunc(bound, INT)) for bound in (low, high))
     inside = builder.and_(builder.icmp_signed(">=", lanes, low), builder.icmp_signed("<", lanes, high))
-    return builder.select(inside, _splat(builder, FLOAT(1)), _splat(builder, FLOAT(0)))
+    return builder.select(inside, spread(builder, FLOAT(1)), spread(builder, FLOAT(0)))
 
 
-@_operation(NARROW, NARROW)
+@operation(NARROW, NARROW)
 def exp(builder: Any, x: Any) -> Any:
     """e^x to float32 rounding, as 2^n times a series. x is held within 60, so that no product is denormal."""
 
     def constant(value: float) -> Any:
-        return _splat(builder, FLOAT(value))
-
-    def fma(first: Any, second: Any, onto: Any) -> Any:
-        return builder.fadd(builder.fmul(first, second, flags=("contract",)), onto, flags=("contract",))
+        return spread(builder, FLOAT(value))
 
     for comparison, bound in ((">", 60.0), ("<", -60.0)):
         x = builder.select(builder.fcmp_ordered(comparison, x, constant(bound)), constant(bound), x)
     shift = constant(1.5 * 2**23 + 127)  # adding it leaves n + 127, the bits of 2^n, at the mantissa's end
-    shifted = fma(x, constant(1.4426950408889634), shift)
+    shifted = fma(builder, x, constant(1.4426950408889634), shift)
     n = builder.fsub(shifted, shift)
-    rest = fma(n, constant(2.12194440e-4), fma(n, constant(-0.693359375), x))  # x - n ln 2, in two exact parts
+    rest = fma(
+        builder, n, constant(2.12194440e-4), fma(builder, n, constant(-0.693359375), x)
+    )  # x - n ln 2, in two exact parts
     series = constant(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):
-        series = fma(series, rest, constant(1 / factorial))
-    bits = builder.shl(builder.bitcast(shifted, ir.VectorType(INT, LANES)), _splat(builder, INT(23)))
+        series = fma(builder, series, rest, constant(1 / factorial))
+    bits = builder.shl(builder.bitcast(shifted, ir.VectorType(INT, LANES)), spread(builder, INT(23)))
     return builder.fmul(series, builder.bitcast(bits, x.type))

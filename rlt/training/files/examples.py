@@ -38,25 +38,42 @@ class Answered(Trial):
     correct: bool
 
 
-def train(settings: TrainSettings) -> Results:
-    plugin, tokenizer = import_plugin(settings.plugin), settings.tokenizer or "words"
+@dataclass(frozen=True)
+class Found:
+    """What the user's files hold."""
+
+    task: Examples
+    splits: Mapping[str, Sequence[Example]]
+    repeats: Sequence[Repeat]
+    digest: str
+
+
+def read(settings: TrainSettings) -> Found:
+    tokenizer = settings.tokenizer or "words"
     if tokenizer not in TOKEN:
         raise ValueError(f"task=examples takes tokenizer={' or tokenizer='.join(TOKEN)}, not {tokenizer!r}")
     given = {split: read_examples(names, partial(cut, tokenizer=tokenizer)) for split, names in settings.files.items()}
     splits, repeats = split_examples(given, settings.held_out.model_dump())
-    training = splits["training"]
+    symbols = {token for example in splits["training"] for token in example.tokens}
+    answers = {example.answer for example in splits["training"]}
+    contents = {split: digest([vars(example) for example in examples]) for split, examples in given.items()}
+    return Found(Examples(sorted(symbols), sorted(answers), tokenizer), splits, repeats, digest(contents))
+
+
+def train(settings: TrainSettings) -> Results:
+    plugin, found = import_plugin(settings.plugin), read(settings)
+    task, splits, training = found.task, found.splits, found.splits["training"]
     answers = Counter(sorted(example.answer for example in training))
-    task = Examples(sorted({token for example in training for token in example.tokens}), list(answers), tokenizer)
     longest = max(len(example.tokens) for examples in splits.values() for example in examples)
     subject = Checkpoint(stages.first_model(settings, task, longest + 1), task)
 
     def measure(run: Run) -> list[Trial | Row]:
-        # Lightning takes seconds to import, which reopening a finished run need not pay.
+        stages.prepare(settings)  # only now, since reopening a finished run need not pay for it
         from rlt.training.files.example_batches import ExampleData, ExampleLearner
 
         data = ExampleData(task, training, splits["validation"], settings.training, settings.seed)
-        learner = ExampleLearner(subject.model, settings.training, len(splits["validation"]))
-        history = learner.fit(data, run, settings.device)
+        learner = ExampleLearner(settings, task, subject.model)
+        history = learner.fit(data, run)
         outcome = {
             "steps": history[-1]["step"],
             "chosen_step": learner.chosen["step"],
@@ -69,13 +86,12 @@ def train(settings: TrainSettings) -> Results:
             stages.save(run, settings, subject, outcome, longest),
             *history,
             *(trial for split in MEASURED for trial in _answer(subject, task, split, splits[split])),
-            *({"kind": "repeat"} | asdict(repeat) for repeat in repeats),
-            *map(Note, _notes(task, splits, repeats)),
+            *({"kind": "repeat"} | asdict(repeat) for repeat in found.repeats),
+            *map(Note, notes(found)),
         ]
 
-    contents = {split: digest([vars(example) for example in examples]) for split, examples in given.items()}
     label, held = f"examples-{settings.model.kind}", [type(subject.model), task, plugin]
-    hashes = {"data": digest(contents)}
+    hashes = {"data": found.digest}
     return execute("rlt.train", settings, measure, analyse, label=label, hashes=hashes, held=held, root=stages.ROOT)
 
 
@@ -87,8 +103,9 @@ def _answer(subject: Checkpoint, task: Examples, split: str, examples: Sequence[
         yield Answered(split, one.place, one.group, len(one.tokens), unknown, answer, one.answer, answer == one.answer)
 
 
-def _notes(task: Examples, splits: Mapping[str, Sequence[Example]], repeats: Sequence[Repeat]) -> Iterator[str]:
+def notes(found: Found) -> Iterator[str]:
     """All that a reader of the accuracy must know of the files."""
+    task, splits, repeats = found.task, found.splits, found.repeats
     for (split, home), count in countby(lambda one: (one.split, one.counted_in), repeats).items():
         first = next(one for one in repeats if (one.split, one.counted_in) == (split, home))
         yield (
@@ -120,12 +137,12 @@ def analyse(trials: list[Row]) -> Report:
     accuracy, tests = rate_table(answered, ["split"]), select(answered, split="test")
     validation, test = accuracy
     guess = rate_among(tests, lambda row: row["expected"] == about["commonest_answer"])
-    verdict = "passed" if about["passed_gate"] else "did NOT pass"
+    verdict = "reached" if about["passed_gate"] else "did NOT reach"
     finding = (
         f"The {about['model']} model ({about['parameters']:,} parameters) trained on {about['training_examples']:,} "
         f"examples for {about['steps']:,} steps. Its best validation accuracy, {percent(validation['rate'])} at step "
-        f"{about['chosen_step']:,}, {verdict} the gate of {percent(about['gate'])}. Test accuracy is {in_words(test)}; "
-        f"always answering {about['commonest_answer']!r} scores {percent(guess['rate'])}."
+        f"{about['chosen_step']:,}, {verdict} the required {percent(about['gate'])}. Test accuracy is "
+        f"{in_words(test)}; always answering {about['commonest_answer']!r} scores {percent(guess['rate'])}."
     )
     repeats = without_kind(trials, "repeat")
     summary = about | {
@@ -140,7 +157,7 @@ def analyse(trials: list[Row]) -> Report:
     )
     tables = {"accuracy": accuracy, "accuracy_by_length": rate_table(by_length, ["up_to_length"])}
     sections = [
-        Section("Accuracy", "With 95% intervals, which respect any groups. The lengths are the test's.", {}, tables),
+        Section("Accuracy", "The 95% intervals respect any groups. The lengths are those of the test.", {}, tables),
         stages.history_section(
             without_kind(trials, "history"), CURVES, "The saved weights are the best in validation."
         ),
@@ -150,7 +167,9 @@ def analyse(trials: list[Row]) -> Report:
             Section("Repeats", "These rows were left out, and their inputs count once.", {}, {"repeats": repeats})
         )
     notes = [row["text"] for row in select(trials, kind="note")]
-    return Report(f"Training: {about['model']} on examples", " ".join([finding, *notes]), summary, sections, accuracy)
+    title = f"Did the {about['model']} model learn these examples?"
+    answer = f"The model answers {percent(test['rate'])} of the test examples correctly."
+    return Report(title, " ".join([f"{answer}\n{finding}", *notes]), summary, sections, accuracy)
 
 
 def _power_of_two(length: int) -> int:

@@ -8,11 +8,12 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 import torch.nn.functional as F
+from toolz import dissoc
 from torch import Tensor
 
 from rlt.causal.rates import mean_interval
 from rlt.checkpoint import Checkpoint
-from rlt.data.text_files import encode, read_tokenizer, survey
+from rlt.data.text_files import Corpus, Survey, encode, read_tokenizer, survey
 from rlt.options import TrainSettings
 from rlt.plugins import import_plugin
 from rlt.runs.files import Row
@@ -44,23 +45,32 @@ class Window(Trial):
     nats: float  # summed over its tokens
 
 
+def task_of(settings: TrainSettings, found: Survey) -> Text:
+    if settings.tokenizer and settings.tokenizer != "characters":
+        return Text(settings.context, tokenizer=read_tokenizer(settings.tokenizer))
+    return Text(settings.context, characters=found.characters)
+
+
+def corpus_of(settings: TrainSettings, task: Text, folder: Path) -> Corpus:
+    shares = settings.held_out.model_dump()
+    return encode(settings.files, shares, task.codec, folder / "tokens", settings.validation_first)
+
+
 def train(settings: TrainSettings) -> Results:
     plugin, found, recipe = import_plugin(settings.plugin), survey(settings.files), settings.training
-    if settings.tokenizer and settings.tokenizer != "characters":
-        task = Text(settings.context, tokenizer=read_tokenizer(settings.tokenizer))
-    else:
-        task = Text(settings.context, characters=found.characters)
+    task = task_of(settings, found)
     subject = Checkpoint(stages.first_model(settings, task, task.context), task)
 
     def measure(run: Run) -> list[Trial | Row]:
-        # Lightning takes seconds to import, which reopening a finished run need not pay.
+        stages.prepare(settings)  # only now, since reopening a finished run need not pay for it
         from rlt.training.files.learner import FileLearner
         from rlt.training.files.text_batches import TextData
 
         with TemporaryDirectory(prefix="rlt-tokens-") as folder:
-            corpus = encode(settings.files, settings.held_out.model_dump(), task.codec, Path(folder) / "tokens")
-            data, learner = TextData(task, corpus, recipe, settings.seed), FileLearner(subject.model, recipe)
-            history = learner.fit(data, run, settings.device)
+            corpus = corpus_of(settings, task, Path(folder))
+            data = TextData(task, corpus, recipe, settings.seed, found.hashes)
+            learner = FileLearner(settings, task, subject.model)
+            history = learner.fit(data, run)
             outcome = {
                 "steps": history[-1]["step"],
                 "chosen_step": learner.chosen["step"],
@@ -69,7 +79,7 @@ def train(settings: TrainSettings) -> Results:
                 "unknown_tokens": corpus.unknown,
             }
             return [
-                stages.save(run, settings, subject, outcome, task.context),
+                dissoc(stages.save(run, settings, subject, outcome | {"text": data.origin}, task.context), "text"),
                 *history,
                 *(Split(split, span.start, len(span)) for split, span in corpus.splits.items()),
                 *_score(subject, "validation", data.scored("validation", recipe.validation_programs)),
@@ -118,8 +128,8 @@ def analyse(trials: list[Row]) -> Report:
             "than predicting the text."
         )
     text = (
-        f"In nats a token, on windows of {about['context']:,} tokens that are each read from a fresh state. "
-        f"The 95% interval is a bootstrap over at most {BLOCKS} stretches of the split."
+        f"The loss is in nats a token, on windows of {about['context']:,} tokens that are each read from a fresh "
+        f"state. The 95% interval is a bootstrap over at most {BLOCKS} stretches of the split."
     )
     sections = [
         Section("Loss", text, tables={"loss": losses, "splits": splits}),
@@ -128,4 +138,6 @@ def analyse(trials: list[Row]) -> Report:
         ),
     ]
     summary = about | {"validation_loss": validation["loss"], "test_loss": test["loss"]}
-    return Report(f"Training: {about['model']} on text", finding, summary, sections, losses)
+    answer = f"On text that it has not seen, the model's loss is {test['loss']:.2f} nats a token."
+    title = f"How well does the {about['model']} model predict this text?"
+    return Report(title, f"{answer}\n{finding}", summary, sections, losses)

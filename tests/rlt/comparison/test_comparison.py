@@ -9,7 +9,7 @@ import pytest
 import rlt
 from rlt.comparison.conditions import conditions_of, labels
 from rlt.comparison.finished import find_runs, read_runs
-from rlt.runs import figures
+from rlt.reporting.sheet import Sheet
 from rlt.runs.results import select
 
 
@@ -17,7 +17,7 @@ from rlt.runs.results import select
 def _quick(monkeypatch, tmp_path):
     """Figures are built but not rendered, which takes most of a comparison's time."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(figures, "render", lambda _: {"png": b"", "svg": b""})
+    monkeypatch.setattr(Sheet, "render", lambda *_: {"png": b"", "svg": b""})
 
 
 def compare(*options):
@@ -108,10 +108,10 @@ def test_a_run_below_its_gate_is_marked_and_counts_only_in_accuracy(swap):
         (pytest.approx(20 / 24), 1),
         (pytest.approx(18 / 24), 2),
     ]
-    assert "Below the gate, and marked so: all runs (1 of 3 runs)" in results.finding
-    (axes,) = (one for one in results.figures["comparison"].axes if one.get_title() == "output_state")
+    assert "below the required accuracy, and are marked so: all runs (1 of 3 runs)" in results.finding
+    (axes,) = (one for one in results.figures["comparison"].axes if one.get_title() == "output state")
     curves = {line.get_label(): list(line.get_ydata()) for line in axes.get_lines()}
-    assert curves == {"all runs": [0.75, 1.0], "all runs (below the gate)": [0.25, 0.375]}
+    assert curves == {"all runs": [0.75, 1.0], "all runs (below the required accuracy)": [0.25, 0.375]}
 
 
 def test_trainings_are_labelled_by_what_differs_and_failures_stay_in_the_mean(training):

@@ -10,7 +10,7 @@ from rlt import cli
 from rlt.comparison.conditions import conditions_of
 from rlt.comparison.finished import read_runs
 from rlt.options import StudySettings
-from rlt.runs import figures
+from rlt.reporting.sheet import Sheet
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def _elsewhere(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_a_study_file_runs_under_its_own_name(tiny, monkeypatch):
-    monkeypatch.setattr(figures, "render", lambda _: {"png": b"", "svg": b""})
+    monkeypatch.setattr(Sheet, "render", lambda *_: {"png": b"", "svg": b""})
     training = f"rlt.train {' '.join(tiny)} model.kind=gru task.name=parity training.max_steps=1"
     tests = [f"rlt.evaluate lengths=[4] programs={programs}" for programs in (8, 12)]
     conditions = {"mine": {"commands": [training]}, "tested": {"seeds": 1, "commands": [training, *tests]}}

@@ -11,6 +11,6 @@ def mean_jacobians(tmp_path):
 
     def fit(subject, programs):
         model, labels = subject.looped(), [str(step) for step in range(programs.shape[1])]
-        return fit_jacobians(model, Bench(model, "", Run(tmp_path, subject.hashes), 64, labels), programs).mean
+        return fit_jacobians(model, Bench(model, "", Run(tmp_path, subject.hashes), 64, labels), programs)[0].mean
 
     return fit

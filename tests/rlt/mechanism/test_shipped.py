@@ -20,7 +20,7 @@ from rlt.options import Arm
 from rlt.runs.results import select
 from rlt.tasks import make_task
 
-TASKS = ["register", "lookup", "parity", "s5_swaps", "s5", "mod5"]
+TASKS = ["register", "lookup", "parity", "s5_swaps", "s5", "mod5", "recall", "brackets"]
 QUICK_PROBE = ("fit_programs=128", "programs=64", "lens_programs=4", "length=8", "subspace_steps=10")
 
 
@@ -55,12 +55,14 @@ def test_tables_are_counts_of_the_trials_file(swaps):
 @pytest.mark.parametrize("name", TASKS)
 def test_donors_differ_at_the_site_and_in_the_answer(name):
     task = make_task(name)
-    pairs = draw_pairs(task, 70, 9, 4, 0)
+    length, step = (32, 16) if name == "brackets" else (9, 4)  # a short prefix of brackets holds hardly a digit
+    pairs = draw_pairs(task, 70, length, step, 0)
     own, mixed = task.solve(pairs.recipient), task.solve(pairs.donor)
     assert (pairs.recipient[:, pairs.read :] == pairs.donor[:, pairs.read :]).all()
+    assert all(task.parse(task.text(donor)) for donor in pairs.donor)
     assert (own != mixed)[:, [pairs.read - 1, -1]].all()
     assert all(len(set(answers)) == len(answers) for answers in zip(*pairs.expected().values(), strict=True))
-    assert (draw_pairs(task, 5, 9, 4, 0).donor == pairs.donor[:5]).all()
+    assert (draw_pairs(task, 5, length, step, 0).donor == pairs.donor[:5]).all()
     same = same_register_donors(pairs, 0)
     assert (task.solve(same) == own)[:, [pairs.read - 1, -1]].all()
     assert (same != pairs.recipient).any(axis=1).mean() > 0.7
@@ -215,7 +217,10 @@ def test_the_gru_goes_through_the_same_commands(tmp_path):
 
 def test_lookup_crosses_register_and_table(tmp_path):
     options = ("lengths=[16]", "pairs=64", "sweep=false", "controls=false", "logger=none", f"out={tmp_path}")
-    tables = rlt.run("intervene", "checkpoint=lookup", *options).tables
+    results = rlt.run("intervene", "checkpoint=lookup", *options)
+    shown = {row["arm"]: row["outcome"] for row in results.headline}
+    assert (shown["output_state"], shown["encoder_memory"]) == ("donor_register", "donor_table")
+    tables = results.tables
     rows = select(tables["crossed"], arm="output_state", subset="all")
     (hybrid,) = select(tables["interventions"], arm="output_state", subset="all", outcome="hybrid")
     assert sum(row["count"] for row in rows if row["outcome"].startswith("donor_")) == hybrid["count"] > 32
@@ -227,7 +232,7 @@ def test_lookup_crosses_register_and_table(tmp_path):
 )
 def test_no_conclusion_about_a_model_that_fails_the_gate(name, options, untrained, tmp_path):
     results = rlt.run(name, f"checkpoint={untrained.folder}", "logger=none", f"out={tmp_path}", *options)
-    assert "fails the capability gate" in results.finding
+    assert "falls short of the required accuracy" in results.finding
     assert not results.summary["passed_gate"]
     assert results.summary.get("carrier") is results.summary.get("smallest_rank") is None
 

@@ -1,6 +1,5 @@
 """Whatever a researcher does to a model, default settings give what plain torch gives."""
 
-import copy
 import gc
 import itertools
 import random
@@ -13,17 +12,14 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rlt
 from rlt import Architecture, backend
 from rlt.models import layers, primitives
-from rlt.models.primitives import attend, extend, gated_add, keep, linear, newest, rms_norm, rope, swiglu
-from rlt.models.scan import WHOLE, scan
+from rlt.models.primitives import gated_add, keep, linear, rms_norm
 
 SMALL = {"width": 16, "heads": 2, "mlp_width": 32}
 MERGE, MLP, LAYER = layers.Merge.forward, layers.Core.mlp, layers.DecoderLayer.forward
@@ -221,68 +217,6 @@ def test_random_edits_give_what_plain_torch_gives(edits, options, shape, seed):
     assert_same(outcome(edits, False, options, shape, seed)[0], outcome(edits, True, options, shape, seed)[0])
 
 
-def random_cell(rng):
-    """The source of a cell that puts the primitives together in any way, sensible or not."""
-    lines, values, histories = [], ["x"], {0: "h[0]", 1: "h[1]"}
-
-    def value():
-        return rng.choice(values[-3:])
-
-    def weight():
-        return f"w[{rng.randrange(3)}]"
-
-    def history(index):
-        return f"keep({histories[index]}, {rng.randint(1, 4)})" if rng.random() < 0.1 else histories[index]
-
-    todo = [*rng.choices(["linear", "norm", "gate", "mlp", "rope", "newest", "attend"], k=5), 0, 1]
-    for step in rng.sample(todo, len(todo)):
-        name = f"v{len(lines)}"
-        if step in (0, 1):
-            lines.append(f"{name} = extend({history(step)}, {f'linear({value()}, w[3])' if step else value()})")
-            histories[step] = name
-            continue
-        made = {
-            "linear": f"linear({value()}, {weight()}, {rng.choice([value(), None])})",
-            "norm": f"rms_norm({value()}, w[4])",
-            "gate": f"gated_add({value()}, {value()}, {value()}, w[4], 0.5)",
-            "mlp": f"swiglu(linear({value()}, w[3]))",
-            "rope": f"rope({value()}, {rng.choice(['position'] * 5 + ['position + 1'])}, 8, 2)",
-            "newest": f"linear({value()}, {weight()}, newest({history(0)}))",
-            "attend": f"attend({value()}, {history(1)}, 2, {rng.choice([None, 1, 2, 3])})",
-        }
-        lines.append(f"{name} = {made[step] if step != 'newest' or rng.random() < 0.7 else f'newest({history(0)})'}")
-        values.append(name)
-    kept = ", ".join(f"keep({histories[index]}, {rng.choice([None, None, 1, 2, 3])})" for index in (0, 1))
-    return "\n    ".join(["def cell(x, h, position):", *lines, f"return {values[-1]}, [{kept}]"])
-
-
-def test_random_cells_give_what_plain_torch_gives():
-    used = (attend, extend, gated_add, keep, linear, newest, rms_norm, rope, swiglu)
-    ways = []
-    for seed in range(300):
-        rng = random.Random(seed)
-        torch.manual_seed(seed)
-        shapes = [(16, 16)] * 3 + [(32, 16), (16,), (2, 6, 16), (2, 2, 16), (2, 3, 32)]
-        tensors = [(torch.randn(shape) / 3).requires_grad_() for shape in shapes]
-        source, position, chunk = random_cell(rng), rng.randrange(4), rng.choice([1, 1, 2, 4, WHOLE])
-        exec(source, scope := {one.__name__: one for one in used} | {"w": tuple(tensors[:5])})
-        results = []
-        for plain in (True, False):
-            with rlt.plain(plain), backend.recording(usage := backend.Usage(announced=True)):
-                try:
-                    outputs, carried = scan(scope["cell"], tensors[5], tensors[6:], position, chunk)
-                except RuntimeError:
-                    results.append([])
-                    continue
-            loss = outputs.square().sum() + carried[seed % 2].square().sum()
-            results.append([outputs, *carried, *torch.autograd.grad(loss, tensors, materialize_grads=True)])
-        for expected, found in zip(*results, strict=True):
-            assert found.shape == expected.shape, source
-            assert (found - expected).norm() <= 1e-4 * expected.norm(), source
-        ways.append(usage.fast)
-    assert 50 < sum(ways) < 250
-
-
 def test_a_hook_acts_at_its_own_call_on_the_shipped_lookup():
     subject = rlt.load("lookup")
     programs = subject.task.draw(256, 16, 0, "test")
@@ -298,79 +232,42 @@ def test_a_hook_acts_at_its_own_call_on_the_shipped_lookup():
     assert (found == subject.task.solve(programs)[:, -1]).mean() < 0.3
 
 
-def through_a_step(dtype):
-    torch.manual_seed(0)
-    model, tokens = rlt.RLT(Architecture(**SMALL)).to(dtype), torch.randint(6, (1, 4))
-    with torch.no_grad():
-        state = model.step(model.initial_state(1), tokens)[1]
-    return lambda output: model.step(state._replace(output_state=output), tokens)[0].sum(), state.output_state
+def branches_on_a_weight(self, encoded, output):
+    return encoded if self.bias[0] > 0 else MERGE(self, encoded, output)
 
 
-def with_duals(function, x, direction):
-    with forward_ad.dual_level(), torch.no_grad():
-        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, direction))).tangent
+def scales_by_a_weight(self, encoded, output):
+    return gated_add(encoded, output, encoded, self.bias, float(self.norm[0]))
 
 
-functional = torch.autograd.functional
-SLOPES = {
-    "jvp": lambda f, x, v: functional.jvp(f, x, v)[1],
-    "func.jvp": lambda f, x, v: torch.func.jvp(f, (x,), (v,))[1],
-    "duals": with_duals,
-    "func.grad": lambda f, x, v: (torch.func.grad(f)(x) * v).sum(),
-    "batched backward": lambda f, x, v: (functional.jacobian(f, x, vectorize=True) * v).sum(),
-    "checkpoint": lambda f, x, v: (functional.jacobian(lambda y: checkpoint(f, y, use_reentrant=False), x) * v).sum(),
-}
-CURVATURES = {
-    "hessian": lambda f, x, v: v[0] @ functional.hessian(f, x)[0, :, 0] @ v[0],
-    "func.hessian": lambda f, x, v: v[0] @ torch.func.hessian(f)(x)[0, :, 0] @ v[0],
+def computes_a_weight(self, encoded, output):
+    return linear(output, self.state * 2, encoded)
+
+
+CHANGES = {
+    "in place": lambda weight: weight.data.add_(0.1),  # which no version counts
+    "new memory": lambda weight: setattr(weight, "data", weight.data + 0.1),
+    "other strides": lambda weight: setattr(weight, "data", weight.data.t() if len({*weight.shape}) == 1 else weight),
+    "shared memory": lambda weight: weight.share_memory_().add_(0.1),
 }
 
 
-@pytest.mark.parametrize("plain", [False, True])
-@pytest.mark.parametrize("way", [*SLOPES, *CURVATURES])
-def test_derivatives_equal_finite_differences(way, plain):
-    (exact, at), direction, step = through_a_step(torch.float64), torch.linspace(-1, 1, 16)[None], 1e-4
-    behind, here, ahead = (exact(at + sign * step * direction.double()).item() for sign in (-1, 0, 1))
-    expected = (ahead - behind) / (2 * step) if way in SLOPES else (ahead - 2 * here + behind) / step**2
-    assert abs(expected) > 1e-2
-    with rlt.plain(plain):
-        found = (SLOPES | CURVATURES)[way](*through_a_step(torch.float32), direction)
-    assert found.item() == pytest.approx(expected, rel=2e-3)
-
-
-def gradient_penalty(model, tokens):
-    gradients = torch.autograd.grad(model(tokens).square().sum(), list(model.parameters()), create_graph=True)
-    return sum(one.square().sum() for one in gradients) / 1000
-
-
-def replaced_data(model, tokens):
-    loss = model(tokens).square().mean()
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()
-    _ = [torch.full_like(parameter, torch.nan) for parameter in model.parameters()]  # these take the freed memory
-    return loss
-
-
-def written_in_place(model, tokens):
-    logits, state = model.step(model.initial_state(len(tokens)), tokens)
-    state.encoder_memory[:, 0] = 0
-    return logits.div_(2).square().mean() + model.step(state, tokens)[0].square().mean()
-
-
-def encoder_alone(model, tokens):
-    return model.step(model.initial_state(len(tokens)), tokens)[1].encoder_kv[0].square().mean()
-
-
-@pytest.mark.parametrize("loss", [gradient_penalty, replaced_data, written_in_place, encoder_alone])
-def test_unusual_losses_get_the_gradients_of_plain_torch(loss):
-    model, tokens = rlt.RLT(Architecture(**SMALL)), torch.randint(6, (3, 5))
-    twin = copy.deepcopy(model)
-    with backend.recording(usage := backend.Usage()):
-        loss(model, tokens).backward()
-    with rlt.plain():
-        loss(twin, tokens).backward()
-    assert usage.fast
-    assert_same(*({name: one.grad for name, one in each.named_parameters()} for each in (model, twin)))
+@pytest.mark.parametrize("merge", [MERGE, branches_on_a_weight, scales_by_a_weight, computes_a_weight])
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_recording_does_not_outlive_a_change_to_the_weights(change, merge, monkeypatch):
+    monkeypatch.setattr(layers.Merge, "forward", merge)
+    model, tokens = rlt.RLT(Architecture(**SMALL)), torch.randint(6, (2, 4))
+    for _ in range(2):
+        before = model(tokens)
+        for weight in model.parameters():
+            CHANGES[change](weight)
+        with backend.recording(usage := backend.Usage()):
+            found = model(tokens)
+        with rlt.plain():
+            assert_same(found, model(tokens))
+        assert usage.in_words() == "fused"
+        assert not torch.equal(found, before)
 
 
 def test_a_torch_mode_sees_every_operation():

@@ -1,6 +1,7 @@
 """The kernels against plain torch in float64."""
 
 import copy
+from collections import deque
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 import rlt
 from rlt import Architecture, backend
-from rlt.models.fused import definitions, function, threads
+from rlt.models.fused import definitions, launch, memory, threads
 
 WINDOWS = st.none() | st.integers(1, 20)
+ATTENTIONS = st.sampled_from(["softmax", "latest"])
 
 
 @st.composite
@@ -30,6 +32,8 @@ def architectures(draw):
         feedback_interval=draw(st.integers(0, 4)),
         encoder_window=draw(WINDOWS),
         memory_window=draw(WINDOWS),
+        memory_attention=draw(ATTENTIONS),
+        window_attention=draw(ATTENTIONS),
     )
 
 
@@ -49,6 +53,9 @@ def everything(model, tokens, cut):
 @given(architectures(), st.integers(1, 70), st.integers(1, 24), st.integers(0, 23))
 @example(Architecture(), 300, 3, 0)  # more tiles than groups
 @example(Architecture(), 5, 140, 3)  # the small tiles of long programs
+@example(Architecture(width=160, heads=2, feedback_interval=3), 19, 30, 1)  # several spans, and sums cut along k
+@example(Architecture(), 2, 2, 1)  # weights that are not packed
+@example(Architecture(memory_attention="latest", window_attention="latest", window=40), 5, 50, 3)
 def test_outputs_and_gradients_equal_the_plain_path(config, batch, length, cut):
     torch.manual_seed(0)
     model, tokens = rlt.RLT(config), torch.randint(6, (batch, length))
@@ -62,8 +69,8 @@ def test_outputs_and_gradients_equal_the_plain_path(config, batch, length, cut):
 
 @pytest.mark.parametrize(("options", "launches"), [({}, 3), ({"width": 24}, 0), ({"mlp_width": 100}, 1)])
 def test_which_models_are_fused(options, launches, monkeypatch):
-    calls, launch = [], function._launch
-    monkeypatch.setattr(function, "_launch", lambda *args: calls.append(launch(*args)))
+    calls, run = [], launch.Launch._run
+    monkeypatch.setattr(launch.Launch, "_run", lambda *args: calls.append(run(*args)))
     model, tokens = rlt.RLT(Architecture(**options)), torch.randint(6, (2, 3))
     model(tokens)
     with rlt.plain():
@@ -82,6 +89,18 @@ def test_results_depend_on_neither_threads_nor_neighbours():
         torch.set_num_threads(before)
     torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
     assert torch.equal(everything(model, tokens[77:78], 0)[0], results[0][0][77:78])
+
+
+@pytest.mark.parametrize("classes", [5, 16, 37, 600])
+@torch.no_grad()
+def test_one_token_at_a_time_gives_the_bits_of_the_whole_pass(classes):
+    model, tokens = rlt.RLT(Architecture(width=48, heads=2, mlp_width=80), 6, classes), torch.randint(6, (1, 70))
+    state, steps = model.initial_state(1), []
+    for token in tokens.split(1, dim=1):
+        logits, state = model.step(state, token)
+        steps.append(logits)
+    assert torch.equal(torch.cat(steps, 1), model(tokens))
+    torch.testing.assert_close(model(tokens).double(), copy.deepcopy(model).double()(tokens), rtol=0, atol=2e-5)
 
 
 def test_two_live_graphs_keep_their_own_frames():
@@ -129,3 +148,23 @@ def test_threads_of_our_own_give_the_same(monkeypatch):
     monkeypatch.setattr(threads, "_parallel", None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.testing.assert_close(everything(model, tokens, 0), borrowed, rtol=0, atol=0)
+
+
+def test_weights_may_move_to_shared_memory_before_the_backward_pass():
+    model, tokens = rlt.RLT(Architecture(width=32)), torch.randint(6, (2, 5))
+    weights = list(model.parameters())
+    expected = torch.autograd.grad(model(tokens).square().sum(), weights)
+    loss = model(tokens).square().sum()
+    model.share_memory()
+    _ = [torch.full_like(weight, torch.nan) for weight in weights]  # these take the freed memory
+    torch.testing.assert_close(torch.autograd.grad(loss, weights), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_buffers_of_many_sizes_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(memory, "COARSEST", memory.SMALL)
+    monkeypatch.setattr(memory, "_spare", deque(maxlen=memory.KEPT))
+    for multiple in (*range(2, 20), *range(20, 2, -1)):
+        first, second = memory.borrow(multiple, memory.SMALL).fill_(1), memory.borrow(2, memory.SMALL).fill_(2)
+        assert first.max() == 1
+        del first, second
+    assert sum(map(len, memory._spare)) <= 2 * 21 * memory.SMALL

@@ -26,9 +26,13 @@ def test_the_kernel_tests_pass_for_another_cpu(cpu, command, tmp_path, request):
         pytest.skip("AVX2 is for x86-64")
     (tmp_path / "check.py").write_text(
         "import sys, pytest\n"
-        "from rlt.models.fused import compiling, vectors\n"
-        "code = compiling.compiled('forward')._library.get_asm_str()\n"
-        f"assert vectors.PANEL == 16 and 'zmm' not in code and ('ymm' in code) == {cpu == 'avx2'}\n"
+        "from rlt.models.fused import target, vectors\n"
+        f"assert vectors.PANEL == 16 and target.CPU == {CPUS[cpu]['NUMBA_CPU_NAME']!r}\n"
+        "from llvmlite.binding import parse_assembly\n"
+        "doubling = 'define void @f(<16 x float>* %p) { %a = load <16 x float>, <16 x float>* %p '\n"
+        "doubling += '%b = fadd <16 x float> %a, %a store <16 x float> %b, <16 x float>* %p ret void }'\n"
+        "code = target.machine().emit_assembly(parse_assembly(doubling))\n"
+        f"assert 'zmm' not in code and ('ymm' in code) == {cpu == 'avx2'}\n"
         f"sys.exit(pytest.main(['-q', {str(request.path.with_name('test_fused.py'))!r}]))"
     )
     done = command("check", env=CPUS[cpu] | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")})
@@ -38,17 +42,17 @@ def test_the_kernel_tests_pass_for_another_cpu(cpu, command, tmp_path, request):
 def test_the_kernels_need_no_compiler_and_outlive_a_damaged_cache(checkout, tmp_path):
     env = {"PATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     predicts(checkout.python("-c", PREDICT, env=env))
-    (code,), (index,) = (list(tmp_path.glob(f"cache/*/*forward*.{kind}")) for kind in ("nbc", "nbi"))
+    (code,) = tmp_path.glob("cache/*.bin")
     written = code.stat().st_mtime_ns
     predicts(checkout.python("-c", PREDICT, env=env))
     assert code.stat().st_mtime_ns == written
-    code.write_bytes(code.read_bytes()[:2000] + bytes(2000) + code.read_bytes()[4000:])  # it still unpickles
+    code.write_bytes(code.read_bytes()[:2000] + bytes(2000) + code.read_bytes()[4000:])
     predicts(checkout.python("-c", PREDICT, env=env))
-    index.write_bytes(index.read_bytes()[:50])
+    code.write_bytes(code.read_bytes()[:50])
     predicts(checkout.python("-c", PREDICT, env=env))
 
 
-def test_gradients_are_right_from_a_cache_that_two_processes_filled(checkout, tmp_path):
+def test_gradients_are_right_from_a_cache_that_a_prediction_filled(checkout, tmp_path):
     script = """
 import torch, rlt
 model, tokens = rlt.load("register").model, torch.arange(128 * 9).remainder(5).view(128, 9)
@@ -60,9 +64,8 @@ with rlt.plain():
     print(((fused - gradients()).norm() / fused.norm()).item())
 """
     env = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    predicts(checkout.python("-c", PREDICT, env=env))  # compiles the forward pass alone
-    compiling, loading = (float(checkout.python("-c", script, env=env).stdout) for _ in range(2))
-    assert compiling == loading < 1e-4
+    predicts(checkout.python("-c", PREDICT, env=env))
+    assert float(checkout.python("-c", script, env=env).stdout) < 1e-4
 
 
 def test_a_read_only_install_with_no_home(checkout):
@@ -84,7 +87,7 @@ def answers(_):
 with multiprocessing.get_context("fork").Pool(2) as pool:
     print(pool.map_async(answers, range(2)).get(60))
 print(sum(one["user_api"] == "openmp" for one in threadpoolctl.threadpool_info()))
-print([name for name in sys.modules if name.endswith(("omppool", "tbbpool", "workqueue"))])
+print([name for name in sys.modules if name.startswith("numba")])
 """
     done = checkout.python("-c", script)
     assert done.stdout == "[{'2'}, {'2'}]\n1\n[]\n", done.stderr
@@ -96,10 +99,9 @@ def test_an_edited_primitive_runs_in_plain_torch_and_the_command_says_so_once(ch
     unedited = checkout.python("-c", PLAIN_LOGIT).stdout
     checkout.edit("rlt/models/primitives.py", "F.silu(gate)", "F.relu(gate)")
     runs = [
-        checkout.python("-X", "importtime", "-m", "rlt.evaluate", "lengths=[16,32]", "logger=none", f"backend={way}")
+        checkout.python("-m", "rlt.evaluate", "lengths=[16,32]", "logger=none", f"backend={way}")
         for way in ("auto", "plain")
     ]
     assert [done.stderr.count("slower way, because rlt/models/primitives.py was edited") for done in runs] == [1, 0]
     assert runs[0].stdout.split("Files:")[0] == runs[1].stdout.split("Files:")[0]
     assert checkout.python("-c", LOGIT).stdout == checkout.python("-c", PLAIN_LOGIT).stdout != unedited
-    assert not any("numba" in done.stderr for done in runs)

@@ -44,15 +44,20 @@ def oracle(model, tokens, visit=lambda name, layer, position, value: value):
         z = x.reshape(config.heads, -1).view(complex)
         return (z * np.exp(1j * position / 10_000 ** (np.arange(z.shape[1]) / z.shape[1]))).view(float).ravel()
 
-    def attention(q, entries):
+    def attention(q, entries, kind="softmax"):
         keys, values = (np.array(part).reshape(len(entries), config.heads, -1) for part in zip(*entries, strict=True))
         scores = np.exp(np.einsum("hd,thd->ht", q.reshape(config.heads, -1), keys) / np.sqrt(keys.shape[2]))
-        return np.einsum("ht,thd->hd", scores / scores.sum(1, keepdims=True), values).ravel()
+        weights = scores / scores.sum(1, keepdims=True)
+        if kind == "latest":
+            shares = scores / (1 + scores)
+            weights = np.stack([shares[:, t] * (1 - shares[:, t + 1 :]).prod(1) for t in range(len(entries))], 1)
+        return np.einsum("ht,thd->hd", weights, values).ravel()
 
-    def self_attention(x, core, cache, position, window):
+    def self_attention(x, core, cache, position, window, kind="softmax"):
+        position = 0 if kind == "latest" else position
         key, value = np.split(w[f"{core}.key_value"] @ x, 2)
         cache.append((turn(key, position), value))
-        return attention(turn(w[f"{core}.query"] @ x, position), cache[-(window or 10**9) :])
+        return attention(turn(w[f"{core}.query"] @ x, position), cache[-(window or 10**9) :], kind)
 
     def mlp(x, core):
         gate, value = np.split(w[f"{core}.up"] @ x, 2)
@@ -62,6 +67,10 @@ def oracle(model, tokens, visit=lambda name, layer, position, value: value):
     memory, logits, fed_back = [], [], w.get("merge.first_output")
     for t, token in enumerate(tokens):
         x = w["embedding.weight"][token]
+        if config.separators:
+            place = t - max(at for at in range(t + 1) if at == 0 or tokens[at] in config.separators)
+            code = 2 * np.exp(2j * np.pi * place * np.arange(1, 9) / 18)
+            x = np.hstack([code.imag, code.real, x[16:]])
         for i, cache in enumerate(caches):
             core = f"encoder.cores.{i}"
             heads = self_attention(norm(x, f"encoder.attention_norms.{i}"), core, cache, t, config.encoder_window)
@@ -76,10 +85,11 @@ def oracle(model, tokens, visit=lambda name, layer, position, value: value):
             x = x + config.feedback_scale * visit("gate", 0, t, 1 / (1 + np.exp(-gate))) * (w["merge.state"] @ r)
         for i, window in enumerate(windows):
             core, own = f"encoder.cores.{i}" if config.tied else f"own_cores.{i}", f"layers.{i}"
-            heads = self_attention(norm(x, f"{own}.attention_norm"), core, window, t, config.window)
+            normed = norm(x, f"{own}.attention_norm")
+            heads = self_attention(normed, core, window, t, config.window, config.window_attention)
             x = x + w[f"{core}.out"] @ visit("decoder_attention", i, t, heads)
             query = w[f"{own}.query"] @ norm(x, f"{own}.cross_norm")
-            heads = attention(query, memory[-(config.memory_window or 10**9) :])
+            heads = attention(query, memory[-(config.memory_window or 10**9) :], config.memory_attention)
             x = x + w[f"{own}.out"] @ visit("cross_attention", i, t, heads)
             x = x + visit("decoder_mlp", i, t, mlp(norm(x, f"{own}.mlp_norm"), core))
             x = visit("decoder_residual", i, t, x)
@@ -97,11 +107,13 @@ def oracle(model, tokens, visit=lambda name, layer, position, value: value):
         {"feedback_interval": 0},
         {"tied": False, "encoder_depth": 1, "decoder_depth": 3, "encoder_window": 3, "memory_window": 2},
         {"width": 24, "heads": 3},
+        {"memory_attention": "latest", "window_attention": "latest", "feedback_interval": 3},
+        {"separators": (2, 4)},
     ],
 )
 @torch.no_grad()
 def test_logits_follow_the_equations(options):
-    model, tokens = rlt.RLT(Architecture(**options)), torch.randint(6, (2, 11))
+    model, tokens = rlt.RLT(Architecture(**options)).eval(), torch.randint(6, (2, 11))
     for parameter in model.parameters():  # gains of 1 and a bias of 0 would hide a misplaced one
         parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
     expected = np.stack([oracle(model, row.tolist()) for row in tokens])
@@ -163,6 +175,12 @@ def test_a_computed_weight_keeps_its_site_and_a_removed_call_loses_it(monkeypatc
         Rollout(looped, tokens).read(Site("gate", 1))
 
 
+@pytest.mark.parametrize("task", ["recall", "addition"])
+def test_a_task_can_be_trained_without_its_changes_to_the_model(task):
+    assert compose("train", TrainSettings, f"task={task}").model != Architecture()
+    assert compose("train", TrainSettings, f"task={task}", "tuned=none").model == Architecture()
+
+
 def test_sizes():
     assert size(rlt.RLT()) == size(preset("rlt")) == 132_736
     assert all(abs(size(preset(name)) / 132_736 - 1) < 0.05 for name in ("gru", "transformer"))
@@ -192,6 +210,16 @@ def test_prefix_consistency(name, dtype):
     model = preset(name).to(dtype)
     assert later_tokens_change_nothing(model)
     assert all(stepping_equals_the_whole_pass(model, pieces) for pieces in (1, [2, 1, 6, 2], [5, 6]))
+
+
+def test_places_are_counted_across_steps_and_shifted_only_in_training():
+    model = rlt.RLT(Architecture(separators=(2,))).eval()
+    check_model(rlt.Checkpoint(model, Register()).looped(), ["+1 +3 neg +2 +1", "+3 +1 +1 +3 +4"])
+    given = torch.tensor([[5, 0, 2, 1, 1]] * 8), torch.zeros(8, 5, 64), model.initial_state(8).place
+    (codes, place), (shifted, same_place) = model.places(*given), model.places.train()(*given)
+    assert place.tolist() == same_place.tolist() == [[2]] * 8
+    assert not torch.allclose(shifted, codes)
+    torch.testing.assert_close(shifted @ shifted.mT, codes @ codes.mT, rtol=0, atol=1e-3)
 
 
 def test_prefix_consistency_fails_without_the_causal_mask(monkeypatch):
@@ -239,8 +267,8 @@ def test_each_path_carries_gradient_alone(channel, monkeypatch):
     assert gradient_from_the_past(rlt.RLT(), channel) == 0
 
 
-def passes_gradcheck():
-    model, tokens = rlt.RLT(Architecture(width=4, heads=2, mlp_width=3)).double(), torch.randint(6, (1, 6))
+def passes_gradcheck(length=6):
+    model, tokens = rlt.RLT(Architecture(width=4, heads=2, mlp_width=3)).double(), torch.randint(6, (1, length))
     names, values = zip(*model.named_parameters(), strict=True)
 
     def logits(*weights):
@@ -255,7 +283,7 @@ def test_gradcheck_of_the_whole_model():
 
 def test_gradcheck_fails_when_the_feedback_is_detached(monkeypatch):
     monkeypatch.setattr("rlt.models.rlt.newest", lambda history: history[:, -1:].detach())
-    assert not passes_gradcheck()
+    assert not passes_gradcheck(length=2)  # torch explains a failure by a slow pass over every weight
 
 
 @torch.no_grad()
@@ -313,3 +341,8 @@ def test_every_parameter_gets_a_gradient(name):
     broken = preset(name)
     broken.spare = torch.nn.Parameter(torch.ones(1))
     assert without_gradient(broken) == ["spare"]
+
+
+def test_attention_for_one_query_is_the_general_attention():
+    query, history = torch.randn(3, 1, 12), torch.randn(3, 7, 24)
+    torch.testing.assert_close(primitives.attend_one(query, history, 3), primitives.attend(query, history, 3, None))

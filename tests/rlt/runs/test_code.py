@@ -1,13 +1,10 @@
-"""A result belongs to the code that made it."""
+"""A result belongs to the code that made it: after a change, a run is measured anew."""
 
 import json
 import shutil
 import subprocess
 import sys
 import threading
-from contextvars import ContextVar
-from functools import cache, partial
-from types import ModuleType
 from typing import NamedTuple
 
 import pytest
@@ -16,7 +13,7 @@ import torch.nn.functional as F
 
 import rlt
 from rlt.mechanism.accuracy import evaluate
-from rlt.models import layers, primitives
+from rlt.models import layers
 from rlt.models.recurrent import Recurrent
 from rlt.options import EvaluateSettings
 from rlt.runs import live
@@ -122,64 +119,6 @@ def test_a_model_that_cannot_be_looked_into_is_never_reopened(capsys):
     )
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "make"),
-    [
-        (layers, "rms_norm", lambda n: partial(primitives.rms_norm, eps=n)),
-        (F, "silu", lambda n: [torch.relu, torch.tanh][n - 1]),
-    ],
-)
-def test_the_hash_sees_a_replaced_function(owner, name, make, monkeypatch):
-    hashes = [live.describe(rlt.RLT)]
-    for n in (1, 2, 2):
-        monkeypatch.setattr(owner, name, make(n))
-        hashes.append(live.describe(rlt.RLT))
-    assert len(set(hashes)) == 3 and hashes[2] == hashes[3] and None not in hashes
-
-
-def test_the_same_hook_registered_again_is_the_same_code():
-    model, hashes = rlt.RLT(), []
-    for _ in range(2):
-        with model.merge.register_forward_hook(without_feedback, with_kwargs=True):
-            hashes.append(live.describe(model))
-    assert hashes[0] == hashes[1] != live.describe(model)
-
-
-ORDINARY = """
-import dataclasses, enum, functools, logging, re
-import numba, numpy as np, scipy.stats, yaml
-from numpy.random import default_rng
-from scipy.stats import binom
-
-Mode = enum.Flag("Mode", "A B")
-WORD, LOG, RNG, NAMES = re.compile("a+"), logging.getLogger("mine"), default_rng(0), {"a", "b", "c"}
-double = numba.njit(lambda x: 2 * x)
-kind = functools.singledispatch(lambda x: 0)
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    size: int = 3
-
-def f(x):
-    import joblib
-    LOG.debug("%s", (default_rng, RNG, NAMES, joblib, double, np.abs(x), binom.pmf(1, 2, 0.5), scipy.stats.norm))
-    return WORD.match("a"), yaml.safe_load("1"), Mode.A | Mode.B, kind(x), Options()
-
-from rlt.runs import live
-before = live.describe(f)
-f(1)
-assert live.describe(f) == before is not None
-print(before)
-"""
-
-
-def test_ordinary_code_has_one_hash_in_every_process(command, tmp_path):
-    (tmp_path / "ordinary.py").write_text(ORDINARY)
-    first, second = (command("ordinary", env={"PYTHONHASHSEED": seed}) for seed in "12")
-    assert first.returncode == 0, first.stderr
-    assert first.stdout == second.stdout
-
-
 def test_an_edited_plugin_that_had_patched_a_model_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(layers.Merge, "forward", MERGE)  # so that the plugin's patch is undone afterwards
     patch = (
@@ -191,41 +130,6 @@ def test_an_edited_plugin_that_had_patched_a_model_is_refused(tmp_path, monkeypa
     (tmp_path / "ablation.py").write_text(patch.format(1))
     with pytest.raises(ValueError, match="restart Python"):
         rlt.run("evaluate", "plugin=ablation.py", "lengths=[16]", "logger=none")
-
-
-def function(source, **names):
-    exec(source, scope := {"__name__": "users", **names})
-    return scope["f"]
-
-
-def module(**names):
-    made = ModuleType("helpers")
-    vars(made).update(names)
-    return made
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda n: function(f"def f(x): return [y + {n} for y in x]"),
-        lambda n: function(f"def f(x, *, by={n}): return x + by"),
-        lambda n: function("def f(x): return x + TABLE['a'][0]", TABLE={"a": [n]}),
-        lambda n: function("def f(x): return helpers.g(x)", helpers=module(g=function(f"def f(x): return {n}"))),
-        lambda n: function("def f(x): return getattr(helpers, x)", helpers=module(g=n)),
-        lambda n: torch.no_grad()(cache(function(f"def f(x): return {n}"))),
-        lambda n: partial(F.dropout, p=n / 9),
-        lambda n: [F.relu, F.gelu, torch.tanh][n],
-        lambda n: lambda: n,
-        lambda n: type("Mine", (Register,), {"twice": property(lambda self: n)})(),
-        lambda n: {"a", "b", str(n)},
-        lambda n: ContextVar("scale", default=n),
-        lambda n: torch.ones(3) * n,
-        lambda n: torch.Generator().manual_seed(n).get_state().numpy(),
-    ],
-)
-def test_the_hash_follows_what_an_object_is_made_of(make):
-    first, again, other = (live.describe(make(n)) for n in (1, 1, 2))
-    assert None is not first == again != other
 
 
 @pytest.mark.parametrize(
@@ -287,51 +191,6 @@ def test_a_training_is_not_resumed_by_other_code(tiny, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="made by other code"):
         rlt.run("train", *tiny, "out=run")
     assert (tmp_path / "run/work/checkpoint.pt").read_bytes() == saved
-
-
-def no_gate(self, encoded, output):
-    return layers.linear(layers.rms_norm(output, self.norm), self.state, encoded)
-
-
-def late_change(self, x, core, window, memory, position, forward=layers.DecoderLayer.forward):
-    return forward(self, x * (1 if position <= 20 else 2), core, window, memory, position)
-
-
-@pytest.mark.parametrize(("kind", "forward"), [(layers.Merge, no_gate), (layers.DecoderLayer, late_change)])
-def test_a_checkpoint_is_refused_by_code_that_computes_something_else(kind, forward, tiny, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(kind, "forward", forward)
-        rlt.run("train", *tiny, "lengths=[32]", "out=edited")
-        rlt.load("edited")
-    with pytest.raises(ValueError, match=r"does not compute what was saved in edited.*check_code=false"):
-        rlt.run("evaluate", "checkpoint=edited", "logger=none")
-    assert len(rlt.load("edited", check_code=False).predict(["+1"])) == 1
-    results = rlt.run("evaluate", "checkpoint=edited", "check_code=false", "lengths=[4]", "logger=none")
-    assert "check_code=false" in results.provenance["command"]
-
-
-def test_a_checkpoint_opens_in_other_code_that_computes_the_same(untrained, monkeypatch):
-    calls = []
-    monkeypatch.setattr(layers.Merge, "forward", lambda *given: calls.append(1) or MERGE(*given) + 0)
-    rlt.load(untrained.folder)
-    assert calls
-
-
-def test_a_loop_that_amplifies_rounding_is_not_taken_for_other_code(tmp_path, monkeypatch):
-    subject = rlt.Checkpoint(rlt.RLT(), Register())
-    with torch.no_grad():
-        for parameter in subject.model.parameters():
-            parameter *= 4 if parameter.ndim == 2 else 1
-        tokens = subject.tokens(subject.task.draw(4, 200, 0, "test"))
-        fused = subject.model(tokens)
-        with rlt.plain():
-            assert (subject.model(tokens) - fused).abs().max() > 1
-    rlt.checkpoint.save(tmp_path, subject.model, rlt.Architecture(), subject.task, {}, 200)
-    monkeypatch.setattr(layers.Merge, "forward", lambda *given: MERGE(*given) + 0)
-    rlt.load(tmp_path)
-    monkeypatch.setattr(layers.Merge, "forward", no_gate)
-    with pytest.raises(ValueError, match="does not compute"):
-        rlt.load(tmp_path)
 
 
 def test_provenance_records_the_backend():

@@ -13,7 +13,8 @@ from coconut_eval import settings as coconut_settings
 from coconut_eval.training import run as coconut_training
 from huginn_eval import settings as huginn_settings
 from huginn_eval.training import run as huginn_training
-from rlt.runs import figures, saved_view
+from rlt.reporting.sheet import Sheet
+from rlt.runs import saved_view
 from rlt.runs.results import select
 from rlt.runs.tracking import Tracker, tracked
 from tests.rlt.runs.mock_wandb import MockWandb
@@ -54,7 +55,7 @@ def logged(untrained, swaps, command, monkeypatch, tmp_path):
     """
     picture = io.BytesIO()
     Image.new("RGB", (1, 1)).save(picture, "png")
-    monkeypatch.setattr(figures, "render", lambda _: {"png": picture.getvalue(), "svg": b""})
+    monkeypatch.setattr(Sheet, "render", lambda *_: {"png": picture.getvalue(), "svg": b""})
     monkeypatch.setattr(huginn_training, "TEST_PROGRAMS", 2)
     monkeypatch.setattr(coconut_training, "VALIDATION_PROBLEMS", 2)
     monkeypatch.chdir(tmp_path)

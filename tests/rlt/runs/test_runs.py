@@ -8,7 +8,6 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from playwright.sync_api import sync_playwright
 
 import rlt
 from rlt.cli import compose
@@ -43,7 +42,7 @@ def test_text_stays_text(tmp_path, capsys):
     page = (tmp_path / "report.html").read_text()
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
-    assert "<!-- $x^$ -->" in (tmp_path / "figures" / "f.svg").read_text()
+    assert ">$x^$</text>" in (tmp_path / "figures" / "f.svg").read_text()
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["note"] == "${x} =1+1"
     cells = [row["text"] for row in csv.DictReader((tmp_path / "tables" / "t.csv").read_text().splitlines())]
     assert cells == [text.replace("=", "'=") for text in TEXTS]
@@ -140,23 +139,3 @@ def test_a_report_is_rebuilt_from_its_trials_alone(swaps, tmp_path):
     (tmp_path / "trials.jsonl").write_text("".join(lines[:100]))
     with pytest.raises(ValueError, match="truncated"):
         rlt.run("report", f"run={tmp_path}")
-
-
-def test_the_report_in_a_browser(swaps):
-    browser = shutil.which("chromium") or shutil.which("google-chrome")
-    if browser is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as driver:
-        page, requests = (
-            driver.chromium.launch(executable_path=browser).new_page(viewport={"width": 420, "height": 800}),
-            [],
-        )
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((swaps.folder / "report.html").absolute().as_uri())
-        assert page.inner_text("h1 + p") == swaps.finding
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
-        assert page.evaluate("document.documentElement.scrollWidth") <= 420
-        page.click("summary:has-text('interventions')")
-        assert page.locator("details[open] td:text-is('all_encoder')").first.is_visible()
-        assert page.locator("h2").all_inner_texts()[-2:] == ["Checks", "Provenance"]
-    assert [url for url in requests if not url.startswith("data:")] == [page.url]

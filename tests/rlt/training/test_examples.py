@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import rlt
 from rlt.checkpoint import build
 from rlt.data.example_files import read_examples, split_examples
-from rlt.options import TrainingRecipe
+from rlt.options import TrainingRecipe, TrainSettings
 from rlt.runs.results import select
 from rlt.tasks.examples import Examples, cut
 from rlt.training.files.example_batches import ExampleData, ExampleLearner
@@ -84,7 +84,7 @@ def test_experiments_take_pairs_and_judge_whole_answers(trained, tmp_path):
 
 @pytest.mark.parametrize("command", ["evaluate", "intervene", "probe", "patch", "trace", "examine"])
 def test_commands_that_need_a_sampler_refuse(command, trained, tmp_path):
-    with pytest.raises(ValueError, match=r"no sampler.*prompts=FILE$"):
+    with pytest.raises(ValueError, match=r"no sampler.*prompts=FILE"):
         if command == "examine":
             rlt.examine(rlt.load(trained.folder), logger="none", out=str(tmp_path))
         else:
@@ -102,7 +102,7 @@ def test_padding_changes_no_loss(tmp_path):
         expected = F.cross_entropy(
             torch.stack(alone), torch.tensor([task.answers.index(one.answer) for one in examples])
         )
-        torch.testing.assert_close(ExampleLearner(model, TrainingRecipe(), 8).loss(batch), expected)
+        torch.testing.assert_close(ExampleLearner(TrainSettings(), task, model).loss(batch), expected)
 
 
 def test_held_out_splits_follow_content_and_keep_groups_whole(tmp_path):

@@ -88,8 +88,12 @@ def test_training_windows_cover_their_split_and_nothing_else(tmp_path):
     (tmp_path / "a.txt").write_text("".join(map(chr, range(1000, 1100))), encoding="utf-8")  # token i is at i
     corpus, codec = corpus_of({"training": [tmp_path / "a.txt"]}, tmp_path)
     assert corpus.splits == {"training": range(80), "validation": range(80, 90), "test": range(90, 100)}
-    data = TextData(Text(8, "".join(codec.symbols)), corpus, TrainingRecipe(batch_size=1000), 0)
+    data = TextData(Text(8, "".join(codec.symbols)), corpus, TrainingRecipe(batch_size=1000), 0, {})
     assert data.batch(0)[1].unique().tolist() == list(range(80))
+    moved = encode({"training": [tmp_path / "a.txt"]}, SHARES, codec, tmp_path / "tokens", validation_first=True)
+    assert moved.splits == {"validation": range(10), "training": range(10, 90), "test": range(90, 100)}
+    data = TextData(Text(8, "".join(codec.symbols)), moved, TrainingRecipe(batch_size=1000), 0, {})
+    assert data.batch(0)[1].unique().tolist() == list(range(10, 90))
     assert windows(range(10, 100), 8, 3) == [range(10, 18), range(42, 50), range(74, 82)]
 
 

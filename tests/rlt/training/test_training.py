@@ -10,12 +10,11 @@ import torch
 import rlt
 from rlt import backend
 from rlt.causal.lenses import LensFit
-from rlt.options import Curriculum, TrainingRecipe
+from rlt.options import Curriculum, TrainingRecipe, TrainSettings
 from rlt.runs.results import select
 from rlt.tasks import make_task
 from rlt.training.curriculum import CurriculumData
 from rlt.training.learner import TaskLearner
-from rlt.training.loop import CHECK_EVERY
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
@@ -46,7 +45,7 @@ def test_the_default_command_learns_the_task(tmp_path):
 
 
 def test_a_run_that_fails_its_gate_says_so_and_keeps_its_results(untrained):
-    assert "did NOT pass" in untrained.finding
+    assert "did NOT reach" in untrained.finding
     record = json.loads((untrained.folder / "results.json").read_text())
     assert (record["format"], record["summary"]["steps"], record["summary"]["passed_gate"]) == (1, 30, False)
     assert record["provenance"]["hashes"]["weights"] == rlt.load(untrained.folder).hashes["weights"]
@@ -101,6 +100,17 @@ def test_resuming_is_exact(device, tiny, tmp_path, monkeypatch):
     assert weights(rlt.run("train", *forgetful)) != weights(whole)
 
 
+@cuda
+@pytest.mark.parametrize("model", ["rlt", "rlt2", "transformer"])
+def test_cuda_graphs_give_the_weights_of_plain_torch(model, tiny, tmp_path):
+    options = (*tiny, *MOVING, f"model={model}", "device=cuda")
+    graphed, plain = (
+        rlt.run("train", *options, f"backend={way}", f"out={tmp_path / way}") for way in ("auto", "plain")
+    )
+    assert (graphed.provenance["backend"], plain.provenance["backend"]) == ("graphed", "plain")
+    assert (weights(graphed), graphed.trials) == (weights(plain), plain.trials)
+
+
 def test_a_resumed_run_remembers_how_its_earlier_steps_ran(tiny, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(TaskLearner, "on_train_start", lambda _: backend.ran_plain("of a passing doubt"))
@@ -118,21 +128,21 @@ def test_a_finished_run_trains_no_further_and_another_config_is_refused(untraine
 
 
 def test_reading_the_losses_less_often_changes_nothing(untrained, tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(CHECK_EVERY, "cpu", 4)
+    monkeypatch.setattr("rlt.training.module.READ_EVERY_STEP", set())
     assert rlt.run("train", *tiny, f"out={tmp_path}").trials == untrained.trials
 
 
-@pytest.mark.parametrize("check_every", [1, 4, 32])
+@pytest.mark.parametrize("at_once", [True, False])
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_nan_loss_stops_the_run_and_spares_the_checkpoint(device, check_every, tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(CHECK_EVERY, device, check_every)
+def test_a_nan_loss_stops_the_run_and_spares_the_checkpoint(device, at_once, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("rlt.training.module.READ_EVERY_STEP", {device} if at_once else set())
     loss = TaskLearner.loss
     monkeypatch.setattr(TaskLearner, "loss", lambda self, batch: loss(self, batch) / (self.steps_done < 14))
     with pytest.raises(ValueError, match="NaN or infinite at step 15"):
         rlt.run("train", *tiny, f"device={device}", f"out={tmp_path}")
-    kept = torch.load(tmp_path / "work" / "checkpoint.pt", weights_only=True)
-    assert kept["history"][-1]["step"] == 10
-    assert all(one.isfinite().all() for one in kept["learner"].values())
+    kept = torch.load(tmp_path / "work" / "checkpoint.pt", weights_only=True)["state_dict"]
+    assert kept.pop("_extra_state")["history"][-1]["step"] == 10
+    assert all(one.isfinite().all() for one in kept.values())
 
 
 def test_a_pickle_that_would_run_code_is_refused(tiny, tmp_path, monkeypatch):
@@ -168,7 +178,7 @@ def test_only_the_final_value_is_supervised_by_default(supervise, changes):
     data = CurriculumData(
         make_task("register"), Curriculum(shortest=4, start=None), TrainingRecipe(supervise=supervise), 0
     )
-    learner, (tokens, answers) = TaskLearner(rlt.RLT(), data), data.batch(0)
+    learner, (tokens, answers) = TaskLearner(TrainSettings(training=data.recipe)), data.batch(0)
     other = torch.cat([(answers[:, :-1] + 1) % 5, answers[:, -1:]], dim=1)
     assert (learner.loss((tokens, answers)) != learner.loss((tokens, other))) == changes
     assert TrainingRecipe().supervise == "final"
@@ -180,6 +190,8 @@ def test_only_the_final_value_is_supervised_by_default(supervise, changes):
         ("register", "+3 neg +1", "3"),
         ("register_gru", "+3 neg +1", "3"),
         ("lookup", "a=2 b=4 c=0 d=1 +b neg +1 +a", "4"),
+        ("lookup_long", "a=2 b=4 c=0 d=1 +b neg +1 +a", "4"),
+        ("recall", "c=1 a=2 +a c=4 neg +c", "2"),
         ("parity", "1 0 1 1", "1"),
         ("s5_swaps", "12 25", "25341"),
         ("s5", "21345 15342", "25341"),

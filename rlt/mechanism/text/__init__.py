@@ -1,0 +1,1 @@
+"""Swaps in a language model, measured on running text by the loss of the tokens that follow."""
