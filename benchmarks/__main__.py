@@ -7,7 +7,12 @@ from statistics import geometric_mean
 
 from benchmarks.timing import matmul_rate, measure_group, onednn_rate
 
-GROUPS = ("training", "inference", "mechanism", "commands", "coconut", "huginn")
+GROUPS = ("training", "text", "inference", "mechanism", "patching", "commands", "coconut", "finetuning", "huginn")
+ON_REQUEST = (
+    "experiments",
+    "gpu",
+)
+HEADLINES = ("training step", "GPU training step")
 COLUMNS = ("Case", "Size", "Seconds", "Baseline", "Times as fast", "Share of matmul", "Peak GB")
 
 
@@ -23,18 +28,19 @@ def line(row: dict, limit: float, group_peak: int) -> str:
 
 
 def main(groups: list[str]) -> None:
-    if unknown := set(groups) - set(GROUPS):
-        sys.exit(f"error: there is no group {unknown.pop()!r}; choose from {', '.join(GROUPS)}")
-    limit, published = matmul_rate(), []
+    if unknown := set(groups) - {*GROUPS, *ON_REQUEST}:
+        sys.exit(f"error: there is no group {unknown.pop()!r}; choose from {', '.join(GROUPS + ON_REQUEST)}")
+    limit, measured = matmul_rate(), []
     print(f"Large float32 `torch.matmul`: {limit / 1e9:.0f} GFLOP/s. Through oneDNN: {onednn_rate() / 1e9:.0f}.\n")
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for group in groups:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             rows, peak = fresh.submit(measure_group, group).result()
         print("\n".join(line(row, limit, peak) for row in rows), flush=True)
-        published += [row["baseline_seconds"] / row["seconds"] for row in rows if row["case"] == "training step"]
-    if published:
-        print(f"\nGeometric mean of the {len(published)} `training step` rows: {geometric_mean(published):.3g} times.")
+        measured += rows
+    for case in HEADLINES:
+        if ratios := [row["baseline_seconds"] / row["seconds"] for row in measured if row["case"] == case]:
+            print(f"\nGeometric mean of the {len(ratios)} `{case}` rows: {geometric_mean(ratios):.3g} times.")
 
 
 if __name__ == "__main__":

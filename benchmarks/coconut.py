@@ -19,7 +19,7 @@ from coconut_eval.data.problems import read_problems
 from coconut_eval.families.gpt2 import VOCABULARY, new_network
 from coconut_eval.latent.model import Coconut
 from coconut_eval.latent.tokens import END, word_vocabulary
-from coconut_eval.loading.checkpoints import load_base
+from coconut_eval.loading.bases import load_base
 from coconut_eval.loading.sources import GPT2
 from coconut_eval.looped import PaddedCoconut
 from coconut_eval.study import jacobians

@@ -24,12 +24,14 @@ def token_flops(model: rlt.RLT) -> int:
     return 2 * (matrices + sum(one.numel() for one in model.encoder.cores.parameters()))
 
 
-def stepper(model: torch.nn.Module, tokens: torch.Tensor, answers: torch.Tensor) -> Callable[[], None]:
+def stepper(
+    model: torch.nn.Module, tokens: torch.Tensor, answers: torch.Tensor, forward: Callable | None = None
+) -> Callable[[], None]:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step() -> None:
         optimizer.zero_grad()
-        F.cross_entropy(model(tokens)[:, -1], answers).backward()
+        F.cross_entropy((forward or model)(tokens)[:, -1], answers).backward()
         optimizer.step()
 
     return step
