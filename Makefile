@@ -4,6 +4,8 @@ REQUIREMENTS := requirements.txt
 DEFAULT_PYTHON := python3
 # The oldest libraries have no wheels for the newest Pythons.
 OLDEST := VENV=.venv-oldest REQUIREMENTS=.venv-oldest/oldest.txt DEFAULT_PYTHON=python3.11
+# One test on each core is quicker than one test on several. `ARGS=--numprocesses=0` runs them in one process.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
 .PHONY: setup venv train test test-slow setup-oldest test-oldest lint benchmark reproduce always
 .DELETE_ON_ERROR:
@@ -34,10 +36,10 @@ reproduce: setup
 	$(BIN)/python -m coconut_eval experiment=reproduce checkpoint=gsm $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: setup
-	$(BIN)/python -m pytest -q -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 setup-oldest:
 	$(MAKE) setup $(OLDEST)
@@ -51,6 +53,8 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: setup
-	$(BIN)/python -m pip install --quiet --constraint requirements.txt --editable ".[benchmark]"
-	$(BIN)/python -m benchmarks $(ARGS)
+# The peers get an environment of their own, in which they may choose the version of any library but torch.
+benchmark:
+	$(MAKE) venv VENV=.venv-benchmark
+	.venv-benchmark/bin/python -m pip install --quiet $(shell grep '^torch==' requirements.txt) --editable ".[benchmark]"
+	.venv-benchmark/bin/python -m benchmarks $(ARGS)
