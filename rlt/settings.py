@@ -11,6 +11,7 @@ LARGEST = 10**18  # of any count, so that it fits in 64 bits
 Count = Annotated[int, Field(ge=1, le=LARGEST)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Index = Annotated[int, Field(ge=0, le=LARGEST)]
+Optimizer = Literal["adamw", "muon"]
 
 GATE = 0.95  # the share of its clean prompts that any model must solve, for a conclusion to be drawn
 
@@ -43,8 +44,9 @@ class RunSettings(Settings):
 
 
 class Recipe(Settings):
-    """AdamW and the size of a step. With several processes, they share each batch."""
+    """The optimizer and the size of a step. With several processes, they share each batch."""
 
+    optimizer: Optimizer = "adamw"
     batch_size: int = Field(128, ge=1, le=65_536)
     learning_rate: float = Field(2e-3, gt=0)
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.98)

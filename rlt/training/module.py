@@ -1,4 +1,4 @@
-"""The base of every LightningModule: AdamW on a schedule, metrics, and the progress that a checkpoint carries.
+"""The base of every LightningModule: an optimizer on a schedule, metrics, and the progress that a checkpoint carries.
 
 A batch, a learning rate and any dropout are functions of the optimizer step, so a resumed training is exact.
 """
@@ -25,6 +25,7 @@ from rlt.runs.run import Diverged
 from rlt.runs.weights import evaluation_mode
 from rlt.seeding import derive
 from rlt.settings import Recipe
+from rlt.training.muon import Muon, hidden_matrices
 from rlt.training.steps import Batch, Part
 
 READ_EVERY_STEP = {"cpu"}  # on other devices, reading a loss makes Python wait, so it is left until the epoch ends
@@ -131,9 +132,12 @@ class Learner(L.LightningModule):
         recipe = self.recipe
         # A fused optimizer unscales gradients too late for clipping, so Lightning refuses one under mixed precision.
         is_mixed = isinstance(self.trainer.precision_plugin, MixedPrecision)
-        optimizer = torch.optim.AdamW(
-            self.parameters(), recipe.learning_rate, recipe.betas, weight_decay=recipe.weight_decay, fused=not is_mixed
-        )
+        options: Row = {"lr": recipe.learning_rate, "betas": recipe.betas, "weight_decay": recipe.weight_decay}
+        optimizer: Optimizer
+        if recipe.optimizer == "muon":
+            optimizer = Muon(self.parameters(), hidden_matrices(self.model), fused=not is_mixed, **options)
+        else:
+            optimizer = torch.optim.AdamW(self.parameters(), fused=not is_mixed, **options)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: max(0, self.rate_share(self.steps_done)))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
