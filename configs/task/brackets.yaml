@@ -1,16 +1,18 @@
 # @package _global_
 task:
   name: brackets
+# Short programs close their brackets at once, and teach a model to look only nearby.
 curriculum:
-  start: 5
+  shortest: 25
+  start: 40
   longest: 40
-  promote_at: 0.8
 training:
   supervise: prefixes
-  batch_size: 64
-  learning_rate: 3e-3
+  optimizer: muon
+  batch_size: 32
+  learning_rate: 5e-3
   weight_decay: 0.1
   max_steps: 3000
-  anneal: 500
-  validate_every: 50
-lengths: [40, 64, 128, 256]
+  anneal: 2000
+  validate_every: 100
+lengths: [40, 64, 128]

@@ -8,17 +8,18 @@ from torch import Tensor, nn
 
 from rlt.models.recurrent import Tokens
 
-AMPLITUDE = 2  # so that the code, in a quarter of the features, weighs about as much as the embedding in the rest
+AMPLITUDE = 2**0.5  # so that a code's features are as large as an embedding's
 
 Place = Float[Tensor, "batch 1"]
 Embeddings = Float[Tensor, "batch time width"]
 
 
 class Places(nn.Module):
-    """Puts sines and cosines of the place in an embedding's first quarter. The start token and separators have place 0.
+    """Puts a code of the token's place in an embedding's first quarter, and that of the token before in its second.
 
-    The codes repeat after `period` places. Training shifts all the places of a row by one random number, so that only
-    their differences can matter.
+    The start token and separators have place 0, and the codes repeat after `period` places. Training deals the codes
+    out anew for each row, so all that a model can learn about two places is whether they are the same. It can still
+    find the next column, since that column's tokens carry this one's code as the place before theirs.
     """
 
     def __init__(self, separators: Sequence[int], width: int) -> None:
@@ -31,8 +32,12 @@ class Places(nn.Module):
         counted = last + 1 + torch.arange(tokens.shape[1], device=tokens.device)
         restarts = torch.isin(tokens, tokens.new_tensor(self.separators))
         places = counted - torch.where(restarts, counted, 0).cummax(1).values
-        shifted = places + torch.randint_like(last, self.period) if self.training else places
-        turns = shifted[..., None] * torch.arange(1, self.frequencies + 1, device=tokens.device) % self.period
-        angles = 2 * torch.pi / self.period * turns
+        numbers = torch.cat([last, places], dim=1).long() % self.period
+        if self.training:
+            dealt = torch.rand(len(tokens), self.period, device=tokens.device).argsort(1)
+            numbers = dealt.gather(1, numbers)
+        turns = numbers[..., None] * torch.arange(1, self.frequencies + 1, device=tokens.device) % self.period
+        angles = 2 * torch.pi / self.period * turns.to(last.dtype)
         codes = AMPLITUDE * torch.cat([angles.sin(), angles.cos()], dim=-1)
-        return torch.cat([codes, embedded[..., codes.shape[-1] :]], dim=-1), places[:, -1:]
+        own, before = codes[:, 1:], codes[:, :-1]
+        return torch.cat([own, before, embedded[..., 2 * codes.shape[-1] :]], dim=-1), places[:, -1:]

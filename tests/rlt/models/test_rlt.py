@@ -64,13 +64,13 @@ def oracle(model, tokens, visit=lambda name, layer, position, value: value):
         return w[f"{core}.down"] @ (gate / (1 + np.exp(-gate)) * value)
 
     caches, windows = [[] for _ in range(config.encoder_depth)], [[] for _ in range(config.decoder_depth)]
-    memory, logits, fed_back = [], [], w.get("merge.first_output")
+    memory, logits, places, fed_back = [], [], [-1], w.get("merge.first_output")
     for t, token in enumerate(tokens):
         x = w["embedding.weight"][token]
         if config.separators:
-            place = t - max(at for at in range(t + 1) if at == 0 or tokens[at] in config.separators)
-            code = 2 * np.exp(2j * np.pi * place * np.arange(1, 9) / 18)
-            x = np.hstack([code.imag, code.real, x[16:]])
+            places.append(0 if t == 0 or token in config.separators else places[-1] + 1)
+            own, before = (2**0.5 * np.exp(2j * np.pi * places[at] * np.arange(1, 9) / 18) for at in (-1, -2))
+            x = np.hstack([own.imag, own.real, before.imag, before.real, x[32:]])
         for i, cache in enumerate(caches):
             core = f"encoder.cores.{i}"
             heads = self_attention(norm(x, f"encoder.attention_norms.{i}"), core, cache, t, config.encoder_window)
@@ -212,14 +212,17 @@ def test_prefix_consistency(name, dtype):
     assert all(stepping_equals_the_whole_pass(model, pieces) for pieces in (1, [2, 1, 6, 2], [5, 6]))
 
 
-def test_places_are_counted_across_steps_and_shifted_only_in_training():
+def test_places_are_counted_across_steps_and_dealt_anew_only_in_training():
     model = rlt.RLT(Architecture(separators=(2,))).eval()
     check_model(rlt.Checkpoint(model, Register()).looped(), ["+1 +3 neg +2 +1", "+3 +1 +1 +3 +4"])
     given = torch.tensor([[5, 0, 2, 1, 1]] * 8), torch.zeros(8, 5, 64), model.initial_state(8).place
-    (codes, place), (shifted, same_place) = model.places(*given), model.places.train()(*given)
+    (codes, place), (dealt, same_place) = model.places(*given), model.places.train()(*given)
     assert place.tolist() == same_place.tolist() == [[2]] * 8
-    assert not torch.allclose(shifted, codes)
-    torch.testing.assert_close(shifted @ shifted.mT, codes @ codes.mT, rtol=0, atol=1e-3)
+    assert not torch.allclose(dealt, codes)
+    own, before = dealt[..., :16], dealt[..., 16:32]
+    assert torch.equal(own[:, :-1], before[:, 1:])
+    places = torch.tensor([0, 1, 0, 1, 2])
+    assert ((own[:, :, None] == own[:, None]).all(-1) == (places[:, None] == places)).all()
 
 
 def test_prefix_consistency_fails_without_the_causal_mask(monkeypatch):
