@@ -9,4 +9,4 @@ hydra:
     header: |-
       Train and test many models, and give one report.
 
-      Presets: study=register|lookup|generalization|matched|text, or study=FILE.yaml for your own
+      Presets: study=register|lookup|generalization|controls|matched|text, or study=FILE.yaml for your own

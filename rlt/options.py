@@ -270,7 +270,7 @@ class SwapTextSettings(ExperimentSettings):
         return self
 
 
-STUDIES = ("register", "lookup", "generalization", "matched", "text")
+STUDIES = ("register", "lookup", "generalization", "controls", "matched", "text")
 FolderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]*$", max_length=100)]
 
 
@@ -288,6 +288,8 @@ class Study(Settings):
     seeds: Annotated[int, Field(ge=1, le=1000)] = 3  # counted from `seed`
     only: tuple[str, ...] = ()  # the conditions to run; empty: all
     extra: dict[str, str] = Field(default_factory=dict)  # more overrides, by module with `_` for `.`
+    search: dict[FolderName, str] = Field(default_factory=dict)  # recipes by name: overrides of each first command
+    search_seed: int = Field(100, ge=0, lt=2**32)  # on which they are tried
     conditions: dict[FolderName, Condition] = Field(default_factory=dict)
 
 

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import yaml
 
 from rlt import commands
-from rlt.options import StudySettings
+from rlt.options import Condition, StudySettings
 from rlt.runs.files import Row, read_json
 from rlt.runs.overrides import literal
 from rlt.runs.run import Diverged
 from rlt.settings import Settings
+from rlt.studies import search
 from rlt.studies.labels import labels_for
 from rlt.studies.plans import (
     MODEL_OPTION,
@@ -38,20 +39,44 @@ class Shared(NamedTuple):
     is_own: bool  # whether the study is a user's
 
 
-def run_seed(name: str, seed: int, shared: Shared, planned: list[Settings], code: str | None) -> list[Row]:
+class Planned(NamedTuple):
+    """A condition, with the settings of our own commands in it and the hash of the code that they use."""
+
+    name: str
+    condition: Condition
+    settings: list[Settings]
+    code: str | None
+
+
+def try_recipe(recipe: str, planned: Planned, shared: Shared) -> list[Row]:
+    """One training of a search. Only its last validation is kept."""
+    plan, folder = shared.settings.study, shared.folder / "runs" / planned.name / f"search-{recipe}"
+    training = planned.condition.model_copy(update={"commands": planned.condition.commands[:1]})
+    trials = _run_commands(planned._replace(condition=training), plan.search_seed, folder, shared)
+    last = None
+    if trials[0]["kind"] != "diverged":
+        last = read_json(folder / "0-train" / "results.json")["tables"]["history"][-1]
+    return [search.candidate(planned.name, recipe, plan.search[recipe], last)]
+
+
+def run_seed(planned: Planned, seed: int, shared: Shared) -> list[Row]:
     """One seed of one condition. Each row of its tables becomes a trial of the study, of the table's kind."""
+    return _run_commands(planned, seed, shared.folder / "runs" / planned.name / f"seed{seed}", shared)
+
+
+def _run_commands(planned: Planned, seed: int, parent: Path, shared: Shared) -> list[Row]:
     die_with(shared.parent)
-    condition = shared.settings.study.conditions[name]
+    name, condition = planned.name, planned.condition
     checkpoint: Path | None = None  # the first command's folder
     training: Path | None = None
     trials: list[Row] = []
     for index, (module, overrides) in enumerate(command_lines(condition, shared.settings)):
-        if code_hash(planned) != code:
+        if code_hash(planned.settings) != planned.code:
             raise ValueError(
                 "the source, a config or a plugin was edited while the study ran, or is changed in memory where its "
                 "workers cannot see it. Undo the edit to resume; for a change in memory, set jobs=1"
             )
-        folder = shared.folder / "runs" / name / f"seed{seed}" / f"{index}-{module.rpartition('.')[2]}"
+        folder = parent / f"{index}-{module.rpartition('.')[2]}"
         if module == "rlt.train" and not shared.is_own:  # a user's labels are never changed
             training = folder
         try:

@@ -9,9 +9,10 @@ from rlt.causal.rates import rate
 from rlt.cli import compose
 from rlt.options import StudySettings
 from rlt.runs.results import select
-from rlt.studies import matched, seed_runs
+from rlt.studies import controls, matched, search, seed_runs
 from rlt.studies.spread import capable, spread
 from rlt.training.learner import TaskLearner
+from tests.readability import require_readable
 
 
 def quick(tiny, *more):
@@ -68,6 +69,42 @@ def test_the_matched_verdict():
     assert verdicts == [("state", 3, None), ("input", 1, 2), ("state", 2, None), ("state", 3, 2), (None, None, None)]
 
 
+def test_a_search_prefers_length_then_accuracy_then_loss():
+    def chosen(*lasts):
+        keys = ("length", "accuracy", "validation_loss")
+        rows = [search.candidate("rlt", "", "", last and dict(zip(keys, last, strict=True))) for last in lasts]
+        return [row["chosen"] for row in search.with_choices(rows)]
+
+    assert chosen((8, 1, 0), (16, 0.6, 1), None) == [False, True, False]
+    assert chosen((8, 0.9, 0.1), (8, 1, 0.3), (8, 1, 0.2)) == [False, False, True]
+
+
+def test_the_seeds_are_trained_with_the_recipe_that_the_search_chose(tiny, tmp_path):
+    recipes = "+study.search={frozen:training.learning_rate\\=1e-9,broken:training.learning_rate\\=1e30}"
+    dropped = [f"~study.search.{name}" for name in ("adamw", "adamw_windows", "muon_windows")]
+    options = quick(tiny, "study=controls", *dropped, recipes, "study.only=[parity_gru]", "study.seeds=1", "jobs=1")
+    results = rlt.run("study", *options, f"out={tmp_path}")
+    tried = {row["recipe"]: (row["length"] > 0, row["chosen"]) for row in results.tables["search"]}
+    assert tried == {"muon": (True, True), "frozen": (True, False), "broken": (False, False)}
+    for folder, seed in (("search-muon", 100), ("seed0", 0)):
+        command = rlt.load(tmp_path / "runs" / "parity_gru" / folder / "0-train").about["training"]["command"]
+        assert {f"seed={seed}", "training.optimizer=muon"} <= set(shlex.split(command))
+    assert {row["seed"] for row in results.tables["accuracy"]} == {0}
+    require_readable(results)
+    with pytest.raises(ValueError, match="search_seed=100 is one of the study's own seeds"):
+        rlt.run("study", *options, "seed=100", f"out={tmp_path / 'overlap'}")
+    with pytest.raises(ValueError, match=r"start with rlt\.train on a task, and coconut does not"):
+        rlt.run(
+            "study", "study=matched", "+study.search.slow=steps\\=9", "study.only=[coconut]", f"out={tmp_path / 'x'}"
+        )
+
+
+@pytest.mark.parametrize(("rates", "learned"), [((1, 0.95, 0.5, 1), 8), ((0.9, 1, 1, 1), None), ((1, 1, 1, 1), 32)])
+def test_a_model_has_learned_up_to_the_first_length_that_it_fails(rates, learned):
+    rows = [{"length": 4 * 2**at, "mean_rate": rate} for at, rate in enumerate(rates)]
+    assert controls.learned(rows[::-1])["learned_length"] == learned
+
+
 def test_a_study_resumes_and_reports_failures(tiny, tmp_path, monkeypatch):
     swaps = "++study.extra.rlt_intervene='pairs=16 lengths=[16] sweep=false controls=false'"
     options = quick(tiny, swaps, "study.only=[rlt_direct]", "study.seeds=2", "jobs=1", f"out={tmp_path}")
@@ -97,6 +134,8 @@ def test_a_study_resumes_and_reports_failures(tiny, tmp_path, monkeypatch):
         ("+study.extra.rlt_probe='lenght=3'", "lenght"),
         ("+study.extra.rlt_intervene='checkpoint=parity'", "a study sets checkpoint="),
         ("+study.extra.train=a", "'train'"),
+        ("+study.search.wide='model.widht=8'", "widht"),
+        ("+study.search.again='seed=3'", "a study sets seed="),
     ],
 )
 def test_a_mistake_is_refused_before_the_first_run(option, message, tmp_path):
