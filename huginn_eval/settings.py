@@ -5,13 +5,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from rlt.mechanism.settings import Options, RoleArm
-from rlt.settings import Count, Recipe, RunSettings, Settings, TrainerSettings
+from rlt.settings import Count, Optimizer, Recipe, RunSettings, Settings, TrainerSettings
 
 Arm = RoleArm  # every arm on a depth family is defined by the roles of its channels
 
 MAX_RECURRENCES = 256
 Depth = Annotated[int, Field(ge=1, le=MAX_RECURRENCES)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
 Layer = Annotated[int, Field(ge=0)]
 
 
@@ -90,11 +89,12 @@ class TrainSettings(TrainerSettings, Recipe):
 
 
 class MatchedSettings(TrainSettings):
-    """The same trainer at the size of the default RLT."""
+    """The same trainer at the size of the default RLT. An Ouro has that size with `core=3 mlp_width=136`."""
 
-    family: Literal["huginn"] = "huginn"
+    family: Literal["huginn", "ouro"] = "huginn"
+    optimizer: Optimizer = "muon"
+    learning_rate: float = Field(4e-3, gt=0)
     core: int = Field(1, ge=1, le=16)
     mlp_width: int = Field(128, ge=1, le=8192)
     batch_size: int = Field(128, ge=1, le=65_536)
-    betas: tuple[Beta, Beta] = (0.9, 0.95)  # with one core block, 0.98 stays longer on the first plateau
     pairs: int = Field(256, ge=1, le=10_000)

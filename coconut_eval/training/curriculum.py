@@ -14,6 +14,7 @@ from coconut_eval.data.problems import Problem
 from coconut_eval.latent.model import Coconut
 from coconut_eval.latent.tokens import ANSWER_MARK, END, Vocabulary
 from rlt.runs.memory import require_room_to_train
+from rlt.seeding import generator
 from rlt.settings import Recipe
 from rlt.training.steps import WHOLE, Batch, Part, StepData
 
@@ -31,17 +32,26 @@ class Curriculum:
     `blind_share` is not in the original. During that first share of the training, a row with no text step
     left writes its answer from the latents alone, without attention to the question. Otherwise a small model
     leaves its last operation until after the latents.
+
+    `review_share` of the steps teach the stage before their own, so that the model does not lose a value as soon as it
+    is no longer written. The original mixes stages too, with its `uniform_prob`.
     """
 
     stage_steps: tuple[int, ...]
     latents_per_step: int
     blind_share: float = 0.0
+    review_share: float = 0.0
 
     def place(self, step: int) -> tuple[int, int]:
         """The stage of an optimizer step, and the steps that the stage has made before it."""
         starts = [0, *accumulate(self.stage_steps[:-1])]
         stage = bisect_right(starts, step) - 1
         return stage, step - starts[stage]
+
+    def taught(self, step: int) -> int:
+        """The stage whose examples a step trains on."""
+        stage = self.place(step)[0]
+        return stage - 1 if stage and generator(0, "review", step).random() < self.review_share else stage
 
     def is_blind(self, step: int) -> bool:
         return self.place(step)[0] > 0 and step < self.blind_share * sum(self.stage_steps)
@@ -81,7 +91,7 @@ class StagedData(StepData):
 
     def batch(self, step: int, part: Part = WHOLE) -> Batch:
         problems = self.draw(part.passes * self.batch_size, step)
-        return self.encode(problems, self.curriculum.place(step)[0], self.curriculum.is_blind(step), part)
+        return self.encode(problems, self.curriculum.taught(step), self.curriculum.is_blind(step), part)
 
     def validation(self) -> list[Batch]:
         return [self.encode(problems, self.learner.last_stage) for problems in self.held_out]

@@ -87,7 +87,7 @@ class StagedLearner(Learner):
 
     @pooled_gradients()
     def loss(self, batch: Batch) -> Tensor:
-        logits, targets = self.scored(batch, self.curriculum.place(self.steps_done)[0])
+        logits, targets = self.scored(batch, self.curriculum.taught(self.steps_done))
         return F.cross_entropy(logits, targets, reduction="sum") / batch[-1]
 
     def measure(self, batch: Batch) -> dict[str, Tensor]:

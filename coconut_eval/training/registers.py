@@ -47,6 +47,7 @@ SIZE = Architecture(width=72, layers=2, heads=4, positions=32)
 # position's embedding, which is what says which operations come next.
 INPUT_SCALE = 0.3
 FIRST_STAGE_SHARE = 0.28  # of the steps; the other stages share the rest equally
+REVIEW_SHARE = 0.4
 ANSWER_TOKENS = 3
 ARMS = {"state": "feedback", "input": "question"}  # the channel that each takes from the donor
 SUPERVISION = (
@@ -82,7 +83,8 @@ class Swap(Trial):
 def compare(settings: MatchedSettings) -> Results:
     seed = settings.seed
     later = int(settings.steps * (1 - FIRST_STAGE_SHARE) / TEXT_STEPS)
-    curriculum = Curriculum((settings.steps - TEXT_STEPS * later, *[later] * TEXT_STEPS), LATENTS_PER_STEP)
+    stage_steps = (settings.steps - TEXT_STEPS * later, *[later] * TEXT_STEPS)
+    curriculum = Curriculum(stage_steps, LATENTS_PER_STEP, review_share=REVIEW_SHARE)
     prefixes = range(OPERATIONS_PER_STEP, LENGTH + 1, OPERATIONS_PER_STEP)
     pairs = {prefix: held_out_pairs(TASK, settings.pairs, LENGTH, prefix, seed) for prefix in prefixes}
     first, held_out = _untrained(seed), as_problems(draw_split("validation", 256, seed))

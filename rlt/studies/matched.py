@@ -13,11 +13,11 @@ from rlt.runs.results import Report, Section, group, percent, select
 from rlt.studies.spread import checks, each_seed, spread
 
 GATE = 0.95
-# For the RLT, the input is the prefix as its encoder offers it to later tokens. A GRU cannot reread.
+# For the RLT, the input is the prefix as its encoder offers it to later tokens. A GRU or an Ouro cannot reread.
 ARMS = {"output_state": "state", "all_encoder": "input"}
 MATCHING = (
-    "All models have the same task and number of examples, and each has its own supervision. Coconut and "
-    "Huginn never train on a test program; the RLT and the GRU have trained on about 8% of all programs of length 8."
+    "All models have the same task and number of examples, and each has its own supervision. Coconut, Huginn and "
+    "Ouro never train on a test program, but the RLT and the GRU train on programs drawn from all that there are."
 )
 TITLES = {"state": "the donor's state, once", "input": "the donor's input, from then on"}
 PREFIX, STEPS = "operations at the start in which the pair differs", "steps after the swap"
@@ -49,11 +49,12 @@ def analyse(trials: list[Row]) -> Report:
     capable = [row["model"] for row in headline if row["winner"]]
     pictures = {"matched": _map(table, capable)} if capable else {}
     text = (
-        "A step is a token for the RLT and the GRU, a latent slot for Coconut and a recurrence for Huginn. A pair "
-        "differs in some number of operations at its start, and a site is that number with the steps that follow the "
-        f"swap. Cells are means over seeds with at least {percent(GATE)} accuracy, on jointly correct pairs; a model "
-        "has no site where a cell is hatched. A side wins at a site if swapping it there gives most answers, and the "
-        "winner has more sites. The RLT's input is its encoder's view of the prefix; a GRU has none."
+        "A step is a token for the RLT and the GRU, a latent slot for Coconut, and a recurrence for Huginn and Ouro. A "
+        "pair differs in some number of operations at its start, and a site is that number with the steps that follow "
+        f"the swap. Cells are means over seeds with at least {percent(GATE)} accuracy, on jointly correct pairs; a "
+        "model has no site where a cell is hatched. A side wins at a site if swapping it there gives most answers, and "
+        "the winner has more sites. The RLT's input is its encoder's view of the prefix. A GRU and an Ouro keep "
+        "nothing but their state, so the donor's state must bring the donor's answer in them."
     )
     tables = {
         "matched": headline,

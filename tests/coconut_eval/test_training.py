@@ -72,6 +72,20 @@ def test_only_rows_with_latents_and_no_text_step_are_blind(tiny):
     assert TrainSettings(base="gpt2").blind == 0
 
 
+def test_a_review_teaches_the_stage_before_with_its_own_latents(tiny):
+    reviewing = Curriculum((100, 100, 200), 2, review_share=0.25)
+    taught = [reviewing.taught(step) for step in range(400)]
+    assert [set(taught[:100]), set(taught[100:200]), set(taught[200:])] == [{0}, {0, 1}, {1, 2}]
+    assert taught[200:].count(1) == pytest.approx(50, abs=15)
+
+    def loss_at(step):
+        learner = StagedLearner(copy.deepcopy(tiny), Recipe(), reviewing)
+        learner.steps_done = step
+        return learner.loss(StagedData(tiny.vocabulary, reviewing, lambda *_: PROBLEMS, [], 2).batch(step))
+
+    assert loss_at(taught.index(1, 200)) == loss_at(taught.index(1)) != loss_at(taught.index(2))
+
+
 def test_a_runs_folder_loads_with_its_latents(trained):
     assert coconut_eval.load(trained.folder).latents == 4
     assert trained.summary["steps"] == 8 and trained.summary["passed_gate"] is False

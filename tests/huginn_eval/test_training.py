@@ -131,6 +131,15 @@ def test_the_matched_run_has_the_studys_size_and_rows(tmp_path, monkeypatch):
     assert [row["donor"] for row in ours] == list(map(programs.TASK.text, theirs.donor))
 
 
+def test_a_matched_ouro_has_that_size_too_and_only_a_state_to_swap(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlt.runs.run.export", lambda results: None)
+    size = {"family": "ouro", "core": 3, "mlp_width": 136, "recurrences": 2}
+    results = compare(MatchedSettings(steps=2, batch_size=4, pairs=2, out=str(tmp_path), logger="none", **size))
+    assert results.summary["parameters"] == pytest.approx(133_000, rel=0.05)
+    assert {row["arm"] for row in results.tables["interventions"]} == {"identity", "all_channels", "state"}
+    assert "Ouro" in results.title and "Huginn" not in results.title + results.finding
+
+
 @pytest.mark.slow
 def test_two_processes_match_one_on_the_joined_batch(trained, forked, tmp_path):
     options = [f"{key}={value}" for key, value in TINY.items()]
