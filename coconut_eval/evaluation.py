@@ -11,7 +11,7 @@ from coconut_eval import stories
 from coconut_eval.data import minimal_pairs
 from coconut_eval.data.pairs import ProblemPair
 from coconut_eval.data.problems import Problem
-from coconut_eval.experiments import accuracy, conflict, edit, lens, slots, trace
+from coconut_eval.experiments import accuracy, conflict, edit, lens, slots, steps, trace
 from coconut_eval.experiments.gate import gated
 from coconut_eval.families.codi import CodiVocabulary
 from coconut_eval.latent.model import blind_caveat
@@ -35,12 +35,20 @@ from rlt.runs.weights import fingerprint
 from rlt.settings import GATE
 
 COMMAND = "coconut_eval"
-PRESETS = {"accuracy": accuracy, "conflict": conflict, "trace": trace, "lens": lens, "edit": edit, "slots": slots}
+PRESETS = {
+    "accuracy": accuracy,
+    "conflict": conflict,
+    "trace": trace,
+    "lens": lens,
+    "edit": edit,
+    "slots": slots,
+    "steps": steps,
+}
 # The numbers that a preset unembeds. An edit's answers are among the products.
 _PRODUCTS = [*slots.CANDIDATES["sum"], *slots.CANDIDATES["product"]]
 UNEMBEDDED = {"lens": list(stories.SUMS), "edit": _PRODUCTS, "slots": _PRODUCTS}
 READING = {"trace", "lens", "edit", "slots", "probe", "subspace", "look"}  # the experiments that read slots
-STORIES = "Each is a short story that asks for (a + b) * c, sometimes with a further number added or taken away."
+STORIES = "Each is a short story that asks for (a + b) * c, sometimes with further numbers added or taken away."
 WHAT_CODI_READS = (
     " A CODI slot is the projector's output, which the head does not read. So direct unembedding (the logit lens) "
     "reads the hidden state before the projector. Swaps, edits, probes, subspaces and the Jacobian and coda lenses "

@@ -8,13 +8,14 @@ from pydantic import Field, model_validator
 
 from rlt.mechanism import settings as engine
 from rlt.options import Arm
-from rlt.settings import GATE, LARGEST, Count, Recipe, RunSettings, Settings, Share, TrainerSettings
+from rlt.settings import GATE, LARGEST, Count, Optimizer, Recipe, RunSettings, Settings, Share, TrainerSettings
 
 MAX_LATENTS = 32
 MAX_PROBLEMS = 20_000  # of a file, in one evaluation
 GENERATED_PAIRS = 192  # one for each test triple
 
 Preset = Literal["accuracy", "conflict", "trace", "lens", "edit", "slots"]  # the published study's experiments
+StorySteps = Annotated[int, Field(ge=2, le=4)]
 Channel = Literal["feedback", "question_kv", "answer_question"]
 Latents = Annotated[int, Field(ge=0, le=MAX_LATENTS)]
 
@@ -38,6 +39,7 @@ PRESET_OPTIONS: dict[str, tuple[str, ...]] = {
     "lens": (*_FIT, "pairs", "lens.shards", "lens.shard"),
     "edit": (*_FIT, "pairs", "gate", "edit.validation_pairs", "edit.strengths"),
     "slots": ("pairs", "gate"),
+    "steps": ("pairs", "gate", "problem_steps"),
 }
 _ON_PAIRS = (*_PAIRS, "pairs", "gate", "batch_size")
 ENGINE_OPTIONS: dict[str, tuple[str, ...]] = {
@@ -89,7 +91,7 @@ class EditSettings(Settings):
 class EvaluationSettings(RunSettings):
     """`python -m coconut_eval`."""
 
-    experiment: Literal["all", "reproduce", Preset, engine.Experiment] = "all"
+    experiment: Literal["all", "reproduce", Preset, "steps", engine.Experiment] = "all"
     checkpoint: str = "small"
     check_code: bool = True  # false: load a model that we trained even if this code computes something else with it
     latents: Latents | None = None
@@ -103,6 +105,7 @@ class EvaluationSettings(RunSettings):
     max_new_tokens: int = Field(16, ge=1, le=256)
     gate: Share = GATE
     arms: dict[str, tuple[Channel, ...]] = ARMS  # of `conflict`
+    problem_steps: tuple[StorySteps, ...] = Field((2, 3), min_length=1)  # of `steps`
     lens: LensSettings = LensSettings()
     edit: EditSettings = EditSettings()
     # These go to the engine, which has their limits.
@@ -122,7 +125,9 @@ class EvaluationSettings(RunSettings):
             return []
         if self.experiment == "reproduce":  # the published trace is of GSM8K
             return ["conflict", "trace", "lens", "edit"] if self.data else ["conflict", "lens", "edit"]
-        return [name for name in get_args(Preset) if self.experiment in (name, "all")]
+        if self.experiment == "all":
+            return list(get_args(Preset))
+        return [self.experiment] if self.experiment in PRESET_OPTIONS else []
 
     @property
     def takes_pairs(self) -> bool:
@@ -204,11 +209,13 @@ class TrainSettings(TrainerSettings):
     base: str | None = None  # a GPT-2, Llama or Qwen to fine-tune: hub id, folder or file
     data: str | None = None  # a file of problems; by default, generated stories
     validation: str | None = None  # by default, rows held out of `data`
+    varied_steps: tuple[StorySteps, ...] = ()  # if any: varied stories of so many steps
     model: Architecture = Architecture()
     stage_steps: tuple[Annotated[int, Field(ge=0, le=LARGEST)], ...] = Field((2500, 1000, 1000, 1500), min_length=2)
     latents_per_step: Count = 2
     blind_share: Share | None = None  # see `Curriculum`; 0.95 from scratch; with `base`, the original's 0
     batch_size: int = Field(64, ge=1, le=65_536)
+    optimizer: Optimizer = "adamw"
     learning_rate: float | None = Field(None, gt=0)  # 2e-3 from scratch; with `base`, the original's 1e-4
     weight_decay: float = Field(0.1, ge=0)
     validate_every: Count = 250
@@ -224,6 +231,8 @@ class TrainSettings(TrainerSettings):
             raise ValueError(
                 "the last stage needs at least one step, since the model is tested as it leaves that stage"
             )
+        if self.varied_steps and self.data:
+            raise ValueError("varied_steps= is for generated stories, so it cannot go with data=")
         if self.validation and not self.data:
             raise ValueError("validation= goes with data=")
         if self.base and self.model != Architecture():
@@ -244,7 +253,7 @@ class TrainSettings(TrainerSettings):
 
     @property
     def recipe(self) -> Recipe:
-        shared = self.model_dump(include={"batch_size", "weight_decay", "validate_every", "processes", "keep_every"})
+        shared = self.model_dump(include=set(Recipe.model_fields) - {"learning_rate"})
         return Recipe(learning_rate=self.learning_rate or (1e-4 if self.base else 2e-3), **shared)
 
 
@@ -253,8 +262,11 @@ class MatchedSettings(TrainerSettings):
 
     steps: int = Field(2000, ge=10)
     batch_size: int = Field(128, ge=1, le=65_536)
+    optimizer: Optimizer = "muon"
+    learning_rate: float = Field(4e-3, gt=0)
     pairs: int = Field(256, ge=1, le=4096)
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(batch_size=self.batch_size, learning_rate=3e-3, weight_decay=0.1, validate_every=100)
+        shared = self.model_dump(include=set(Recipe.model_fields))
+        return Recipe(weight_decay=0.1, validate_every=100, **shared)

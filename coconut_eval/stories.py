@@ -1,4 +1,4 @@
-"""Generated word problems of the form `(a+b)*c+d`, in model-written wordings.
+"""Generated word problems of the form `(a+b)*c+d+e`, in model-written wordings.
 
 The study uses `(a+b)*c` with one-digit numbers. Training also subtracts, leaves out `b`, and uses larger
 operands: from the study's few hundred triples alone, a model learns the answers by heart and ignores its
@@ -8,6 +8,7 @@ slots.
 import random
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain, combinations_with_replacement, cycle, product
@@ -21,7 +22,7 @@ Triple = tuple[int, int, int]
 ADDENDS = range(1, 10)
 MULTIPLIERS = range(2, 10)
 SUMS = range(2, 19)
-CHANGES = range(1, 6)  # sizes of `d`
+CHANGES = range(1, 6)  # sizes of `d` and `e`
 HELD_OUT: dict[Split, int] = {"test": 192, "validation": 64}  # triples; the other 392 are calibration's
 
 NAMES = ("Ann", "Ben", "Cara", "Dev", "Eva", "Finn", "Gina", "Hugo")
@@ -72,6 +73,7 @@ class Story:
     b: int  # negative to subtract, 0 to leave the step out
     c: int
     d: int = 0  # likewise
+    e: int = 0  # likewise
 
     @property
     def values(self) -> tuple[int, ...]:
@@ -79,14 +81,15 @@ class Story:
         total = self.a + self.b
         values = [total] if self.b else []
         values.append(total * self.c)
-        if self.d:
-            values.append(total * self.c + self.d)
+        for change in (self.d, self.e):
+            if change:
+                values.append(values[-1] + change)
         return tuple(values)
 
     @property
     def problem(self) -> Problem:
         """As text. A step is its result alone: the notation from which a small model learns to use slots."""
-        question = self.wording.format(a=self.a, b=abs(self.b), c=self.c, d=abs(self.d))
+        question = self.wording.format(a=self.a, b=abs(self.b), c=self.c, d=abs(self.d), e=abs(self.e))
         return Problem(question, tuple(f"={value}" for value in self.values), str(self.values[-1]))
 
 
@@ -115,17 +118,18 @@ def triples(split: Split) -> tuple[Triple, ...]:
 
 
 def tell(triple: Triple, steps: int, wordings: tuple[str, ...], rng: random.Random) -> Story:
-    """Put a triple into words, with a last step `+d` where `steps` needs one."""
+    """Put a triple into words, followed by the changes `d` and `e` where `steps` needs them."""
     a, b, c = triple
     amount = rng.choice(ADDED if b > 0 else SUBTRACTED if b else ALONE)
     sentences = [rng.choice(wordings).replace("{amount}", amount)]
-    d = 0
-    if steps == 3 or not b:
-        d = rng.choice([change for size in CHANGES for change in (size, -size) if (a + b) * c + change > 0])
-        sentences.append(rng.choice(GAINS if d > 0 else LOSSES))
+    changes: list[int] = []
+    for letter in "de"[: max(steps - 2, 0 if b else 1)]:
+        value = (a + b) * c + sum(changes)
+        changes.append(rng.choice([change for size in CHANGES for change in (size, -size) if value + change > 0]))
+        sentences.append(rng.choice(GAINS if changes[-1] > 0 else LOSSES).replace("{d}", f"{{{letter}}}"))
     wording = " ".join([*sentences, rng.choice(QUESTIONS)])
     wording = wording.replace("{name}", rng.choice(NAMES)).replace("{items}", rng.choice(ITEMS))
-    return Story(wording, a, b, c, d)
+    return Story(wording, a, b, c, *changes)
 
 
 def stories(split: Split, count: int, seed: int, steps: int = 2) -> list[Story]:
@@ -151,9 +155,9 @@ def training_story(rng: random.Random) -> Story:
     return tell(rng.choice(training_triples()), rng.choice((2, 3)), ALL_WORDINGS, rng)
 
 
-def vocabulary() -> list[str]:
-    """Every word, mark and number that a story or its steps can hold, in lower case."""
-    phrases = (*ALL_WORDINGS, *ADDED, *SUBTRACTED, *ALONE, *GAINS, *LOSSES, *QUESTIONS)
+def vocabulary(more: Iterable[str] = (), changes: int = 1) -> list[str]:
+    """In lower case, every word, mark and number of `more`, and of a story that ends in up to so many changes."""
+    phrases = (*ALL_WORDINGS, *ADDED, *SUBTRACTED, *ALONE, *GAINS, *LOSSES, *QUESTIONS, *more)
     text = re.sub(r"\{\w+\}", "", " ".join([*NAMES, *ITEMS, *phrases, "="]))
-    largest = max(SUMS) * max(MULTIPLIERS) + max(CHANGES)
+    largest = max(SUMS) * max(MULTIPLIERS) + changes * max(CHANGES)
     return [*map(str, range(1, largest + 1)), *sorted(set(re.findall(r"\w+|\S", text.lower())))]

@@ -9,6 +9,7 @@ from rlt.paths import shipped
 from rlt.runs import hub
 from rlt.runs.tensor_files import Shapes
 
+SHIPPED = ("small", "natural")
 GSM = "connordilgren/gpt2-gsm8k-coconut"
 GPT2 = "openai-community/gpt2"
 LLAMA = "meta-llama/Llama-3.2-1B-Instruct"
@@ -85,9 +86,9 @@ class Source:
 
 
 def find(source: str | Path) -> Source:
-    """The names `small` and `gsm` come first, then a path that exists, then `owner/name` or `owner/name/file`."""
-    if source == "small":
-        return Source(shipped("checkpoints") / "coconut_small" / "model.safetensors")
+    """Our own names come first, then a path that exists, then `owner/name` or `owner/name/file`."""
+    if source in SHIPPED:
+        return Source(shipped("checkpoints") / f"coconut_{source}" / "model.safetensors")
     name = GSM if source == "gsm" else str(source)
     path = Path(name).expanduser()
     if path.is_file():
@@ -98,7 +99,7 @@ def find(source: str | Path) -> Source:
         raise ValueError(f"The folder {name} holds none of {', '.join(WEIGHTS)}. Name the weights file itself.")
     hub_id = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?:/(.+))?", name)
     if not hub_id or isinstance(source, Path):
-        raise ValueError(f"There is no checkpoint {name!r}: give small, gsm, a file, a folder or a hub id.")
+        raise ValueError(f"There is no checkpoint {name!r}: give small, natural, gsm, a file, a folder or a hub id.")
     repository, file = hub_id.groups()
     published = PUBLISHED.get(repository)
     file = file or (published.weights if published else None)

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from coconut_eval import stories
+from coconut_eval.data import varied_stories
 from coconut_eval.data.problems import Problem, distinct, read_problems
 from coconut_eval.families.gpt2 import new_network
 from coconut_eval.latent.model import Coconut, blind_caveat
@@ -60,9 +61,8 @@ def prepare(settings: TrainSettings) -> Plan:
         problems, held_out = _split(settings.data, settings.validation, settings.seed)
         draw = partial(_draw_rows, problems, settings.seed)
     else:
-        draw = partial(_draw_stories, settings.seed)
-        told = (stories.stories("validation", VALIDATION_PROBLEMS // 2, settings.seed, steps) for steps in (2, 3))
-        problems, held_out = [], [story.problem for part in told for story in part]
+        draw = partial(_draw_stories, settings.varied_steps, settings.seed)
+        problems, held_out = [], _validation_stories(settings.varied_steps, settings.seed)
     hashes = {"data": digest([(one.question, one.steps, one.answer) for one in (*problems, *held_out)])}
     if settings.base:
         model = Coconut(*bases.load_base(settings.base), settings.latents)
@@ -70,7 +70,8 @@ def prepare(settings: TrainSettings) -> Plan:
     else:
         parameters = BLOCK_MATRICES * settings.model.layers * settings.model.width**2
         require_room_to_train(parameters, 0, settings.processes, settings.device)  # before they are drawn
-        model = untrained(stories.vocabulary(), settings.model, settings.latents, settings.seed)
+        words = varied_stories.vocabulary() if settings.varied_steps else stories.vocabulary()
+        model = untrained(words, settings.model, settings.latents, settings.seed)
     last_stage = len(settings.stage_steps) - 1
     longest = max(len(curriculum.continuation(model.vocabulary, problem, last_stage)) for problem in held_out)
     answer_tokens = max(ANSWER_TOKENS, longest - 1)  # `<|end-latent|>` is given, and not written
@@ -173,8 +174,17 @@ def _split(data: str, validation: str | None, seed: int) -> tuple[list[Problem],
     return problems, distinct(held_out)
 
 
-def _draw_stories(seed: int, size: int, step: int) -> list[Problem]:
+def _validation_stories(varied_steps: tuple[int, ...], seed: int) -> list[Problem]:
+    lengths = sorted(set(varied_steps or (2, 3)))
+    told = (stories.stories("validation", VALIDATION_PROBLEMS // len(lengths), seed, steps) for steps in lengths)
+    problems = [story.problem for part in told for story in part]
+    return [varied_stories.spaced(problem) for problem in problems] if varied_steps else problems
+
+
+def _draw_stories(varied_steps: tuple[int, ...], seed: int, size: int, step: int) -> list[Problem]:
     rng = random.Random(derive(seed, "train", step))
+    if varied_steps:
+        return [varied_stories.training_problem(rng, varied_steps) for _ in range(size)]
     return [stories.training_story(rng).problem for _ in range(size)]
 
 

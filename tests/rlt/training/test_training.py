@@ -80,9 +80,10 @@ def interrupted_at(step, options, monkeypatch):
         rlt.run("train", *options)
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("device", DEVICES)
-def test_resuming_is_exact(device, tiny, tmp_path, monkeypatch):
-    tiny = (*tiny, f"device={device}")
+def test_resuming_is_exact(device, optimizer, tiny, tmp_path, monkeypatch):
+    tiny = (*tiny, f"device={device}", f"training.optimizer={optimizer}")
     whole, options = (
         rlt.run("train", *tiny, *MOVING, f"out={tmp_path / 'whole'}"),
         (*tiny, *MOVING, f"out={tmp_path / 'cut'}"),
@@ -196,6 +197,8 @@ def test_only_the_final_value_is_supervised_by_default(supervise, changes):
         ("s5_swaps", "12 25", "25341"),
         ("s5", "21345 15342", "25341"),
         ("mod5", "3 + 4 * 2 - 1", "0"),
+        ("brackets", "( 3 - ( 2 * 4 ) )", "0"),
+        ("addition", "5 2 + 7 9", "2 2 1"),
     ],
 )
 def test_shipped_checkpoints(name, program, answer):
