@@ -1,4 +1,4 @@
-"""Products with a model's weights, through oneDNN, which on some CPUs is twice as fast as torch's default library.
+"""Products with a model's weights, through the faster of torch's two libraries for this CPU.
 
 Call `multiply`, or enter `FastProducts` to have a model's own linear layers do so.
 """
@@ -15,6 +15,9 @@ from torch import Tensor, nn
 
 from rlt import backend
 
+# On AMD's CPUs, torch's default library leaves AVX-512 unused, and oneDNN is twice as fast. With only AVX2, oneDNN is
+# the slower one, by up to half.
+USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 SMALL_MATRIX = 2**16  # entries; below this, a derivative through Python costs more than its product
 LARGE_MATRIX = 2**17  # entries; from here on, oneDNN gains more than a call to it costs
 
@@ -98,9 +101,11 @@ def pooled_gradients() -> Iterator[None]:
 
 
 def _multiply(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    if matrix.dim() == 2 and matrix.is_cpu and matrix.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    if matrix.dim() != 2:
+        return _plain(rows, matrix, bias)
+    if USE_ONEDNN and matrix.is_cpu and matrix.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(rows, matrix.T, bias, "none", [], "")
-    return _plain(rows, matrix, bias)
+    return F.linear(rows, matrix.T, bias)
 
 
 def _plain(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:

@@ -4,6 +4,6 @@ base: distilbert/distilgpt2
 varied_steps: [2, 2, 3]
 batch_size: 16
 learning_rate: 2e-4
-stage_steps: [800, 400, 400, 300]
-validate_every: 100
+stage_steps: [700, 350, 400, 250]
+validate_every: 175
 gate: 0.9

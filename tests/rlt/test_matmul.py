@@ -9,6 +9,14 @@ from rlt import matmul
 from rlt.matmul import FastProducts
 
 
+@pytest.fixture(autouse=True, params=["default", "onednn"])
+def library(request, monkeypatch):
+    """A CPU uses only one of them, so each test is run with both."""
+    if request.param == "onednn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(matmul, "USE_ONEDNN", request.param == "onednn")
+
+
 @pytest.fixture
 def layer():
     with torch.random.fork_rng():
