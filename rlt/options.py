@@ -19,11 +19,15 @@ FILE_OPTIONS = (
     "held_out",
     "validation_first",
     "context",
+    "calibrate",
     "training.short_first",
 )
 SAMPLER_OPTIONS = ("task.options", "curriculum", "lengths", "training.supervise", "training.gate_needs_full_length")
 FILE_TASKS = {  # with the options that each leaves unread
-    "examples": (*SAMPLER_OPTIONS, "validation_first", "context", "programs", "training.validation_programs"),
+    "examples": (
+        *SAMPLER_OPTIONS,
+        *("validation_first", "context", "calibrate", "programs", "training.validation_programs"),
+    ),
     "text": (*SAMPLER_OPTIONS, "training.gate", "training.short_first"),
 }
 
@@ -145,6 +149,7 @@ class TrainSettings(TrainerSettings):
     held_out: HeldOut = HeldOut()
     validation_first: bool = False  # hold the validation out of a text's start, and not from just before the test
     context: Length = 128  # the tokens in a window of text
+    calibrate: bool = False  # after a training on text, scale the logits to the least validation loss
 
     @property
     def recipe(self) -> TrainingRecipe:
@@ -176,6 +181,8 @@ class TrainSettings(TrainerSettings):
             raise ValueError(f"task={name} needs a file to train on, as data=FILE")
         if self.validation_first and self.validation:
             raise ValueError("validation_first holds the validation out of data=, so it cannot go with validation=")
+        if self.calibrate and self.model.kind not in ("rlt", "gru", "transformer"):
+            raise ValueError(f"calibrate scales the head of our own models, and cannot find that of {self.model.kind}")
         for option in FILE_TASKS.get(name, FILE_OPTIONS):
             if attrgetter(option)(self) != attrgetter(option)(TrainSettings.model_construct()):
                 hint = f"; train on a file with task={' or task='.join(FILE_TASKS)}" if name not in FILE_TASKS else ""

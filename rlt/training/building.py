@@ -46,6 +46,8 @@ def _on_examples(settings: TrainSettings) -> tuple[AnnealedLearner, StepData]:
 
 
 def _on_text(settings: TrainSettings) -> tuple[AnnealedLearner, StepData]:
+    if settings.calibrate:
+        raise ValueError("our command calibrates after its fit, which your Trainer would not; add calibrate=false")
     found = survey(settings.files)
     task, folder = text.task_of(settings, found), tempfile.mkdtemp(prefix="rlt-tokens-")
     weakref.finalize(task, shutil.rmtree, folder)  # the tokens last as long as whatever uses them

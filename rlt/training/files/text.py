@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from toolz import dissoc
 from torch import Tensor
 
+from rlt import backend
 from rlt.causal.rates import mean_interval
 from rlt.checkpoint import Checkpoint
 from rlt.data.text_files import Corpus, Survey, encode, read_tokenizer, survey
@@ -63,6 +64,7 @@ def train(settings: TrainSettings) -> Results:
 
     def measure(run: Run) -> list[Trial | Row]:
         stages.prepare(settings)  # only now, since reopening a finished run need not pay for it
+        from rlt.training.files.calibration import calibrate
         from rlt.training.files.learner import FileLearner
         from rlt.training.files.text_batches import TextData
 
@@ -78,6 +80,9 @@ def train(settings: TrainSettings) -> Results:
                 "vocabulary": len(task.symbols),
                 "unknown_tokens": corpus.unknown,
             }
+            if settings.calibrate:
+                with backend.plain(settings.device != "cpu"):
+                    outcome["temperature"] = calibrate(subject.model.eval(), data.validation())
             return [
                 dissoc(stages.save(run, settings, subject, outcome | {"text": data.origin}, task.context), "text"),
                 *history,
@@ -122,6 +127,8 @@ def analyse(trials: list[Row]) -> Report:
         f"best validation loss was {validation['loss']:.4f} nats a token, at step {about['chosen_step']:,}. Test loss "
         f"is {test['loss']:.4f}, over {test['scored_tokens']:,} of the test's {test['tokens']:,} tokens."
     )
+    if "temperature" in about:
+        finding += f" Both losses are of logits divided by {about['temperature']:g}, which was chosen on validation."
     if about["unknown_tokens"]:
         finding += (
             f" The tokenizer wrote its unknown token {about['unknown_tokens']:,} times, and predicting that is easier "

@@ -142,3 +142,22 @@ def test_bad_text_is_refused(training, test, message, tmp_path):
     (tmp_path / "b.txt").write_bytes(test)
     with pytest.raises(ValueError, match=message):
         corpus_of({"training": [tmp_path / "a.txt"], "test": [tmp_path / "b.txt"]}, tmp_path)
+
+
+@torch.no_grad()
+def test_calibration_scales_the_saved_head_to_the_least_validation_loss(trained, options, tmp_path):
+    with torch.enable_grad():
+        scaled = rlt.run("train", *options, "calibrate=true", f"out={tmp_path}")
+    plain, temperature = rlt.load(trained.folder), scaled.summary["temperature"]
+    torch.testing.assert_close(rlt.load(tmp_path).model.head * temperature, plain.model.head)
+
+    letters, nats = sorted(set(TEXT)), np.zeros(15)
+    for start in range(800, 900, 8):
+        targets = [letters.index(letter) for letter in TEXT[start : min(start + 8, 900)]]
+        logits = plain.model(torch.tensor([[len(letters), *targets[:-1]]]))[0].numpy()
+        chances = np.exp(logits / np.linspace(0.8, 1.5, 15)[:, None, None])
+        nats -= np.log(chances[:, range(len(targets)), targets] / chances.sum(-1)).sum(-1)
+    assert temperature == pytest.approx(0.8 + nats.argmin() / 20) and temperature != 1
+    assert scaled.summary["validation_loss"] == pytest.approx(nats.min() / 100, rel=1e-5)
+    with pytest.raises(ValueError, match="add calibrate=false"):
+        rlt.lightning(*options, "calibrate=true")
