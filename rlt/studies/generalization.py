@@ -26,7 +26,8 @@ DIFFERENCES = (
     "Our training differs from the paper's. We lengthen programs as validation passes, and supervise the answer "
     "after every token. The paper's runs took 2,000 steps of 512 examples (5,000 for mod5); the table of trainings "
     "gives ours. The variants differ in their attention windows as well as in feedback, as that table shows: a "
-    "window of 1 sees no earlier token. The recipes were tuned for rlt, and the other models take them as they are."
+    "window of 1 sees no earlier token. The recipes were tuned for rlt, and the other models take them as they are. "
+    "For a fair comparison of the models, run study=controls."
 )
 
 
