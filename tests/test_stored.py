@@ -92,5 +92,10 @@ def test_the_documented_commands_give_the_stored_counts(name, command, tmp_path)
         for old, new in zip(rows, tables[table], strict=True):
             if "count" in old and old.get("lens") != "shuffled":  # a fit to noise follows the rounding
                 assert new["total"] == old["total"]
-                gaps.append(abs(new["count"] - old["count"]))
+                gap = abs(new["count"] - old["count"])
+                if (old.get("lens"), old.get("channel")) == ("probe", "encoder_state") and old["low"] < 0.25:
+                    # So does a probe at chance. The release itself is 3 of 512 off its stored counts on some CPUs.
+                    assert gap <= old["total"] / 100
+                else:
+                    gaps.append(gap)
     assert max(gaps) <= 2 or sum(map(bool, gaps)) <= len(gaps) / 100
