@@ -26,7 +26,11 @@ SAMPLER_OPTIONS = ("task.options", "curriculum", "lengths", "training.supervise"
 FILE_TASKS = {  # with the options that each leaves unread
     "examples": (
         *SAMPLER_OPTIONS,
-        *("validation_first", "context", "calibrate", "programs", "training.validation_programs"),
+        "validation_first",
+        "context",
+        "calibrate",
+        "programs",
+        "training.validation_programs",
     ),
     "text": (*SAMPLER_OPTIONS, "training.gate", "training.short_first"),
 }
